@@ -1,0 +1,84 @@
+"""The `ringflash` command.
+
+A command is a module with a frozen dataclass `Options` and a function `main(options)`. Each field
+becomes a flag, with the string below it as its help. A field `ranks` starts that many processes.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NamedTuple
+
+from ringflash import textfiles
+from ringflash.cli import launch
+
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    takes_recipe: bool = False
+
+
+COMMANDS = {
+    "train": Command("ringflash.training.command", "Train or fine-tune a model.", True),
+    "generate": Command("ringflash.integrations.hf.generate", "Continue a long prompt."),
+    "plan": Command("ringflash.bench.plan", "Predict a job's work, traffic and memory."),
+    "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
+    "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
+    "bench train": Command("ringflash.bench.train", "Time a training step."),
+    "bench decode": Command("ringflash.bench.decode", "Time decoding."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command that `arguments` name, and report a fault in the input as one line."""
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        launch.fail(str(error) or type(error).__name__)
+    except ModuleNotFoundError as error:
+        launch.fail(f'{error}. The commands need: pip install "ringflash[train]"')
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments == ["--version"]:
+        print("ringflash", metadata.version("ringflash"))
+    elif (name := _command_name(arguments)) is None:
+        print(_overview())
+    else:
+        _run_command(name, arguments[len(name.split()) :])
+
+
+def _run_command(name: str, flags: list[str]) -> None:
+    from ringflash.cli.options import parse
+
+    command = COMMANDS[name]
+    module = importlib.import_module(command.module)
+    given = parse(module.Options, flags, name, command.summary, command.takes_recipe)
+    options = module.Options(**given)
+    if launch.under_torchrun():
+        launch.join(given.get("ranks"))
+    elif (ranks := getattr(options, "ranks", None)) not in (None, 1):
+        launch.start(ranks, [*name.split(), *flags])
+        return
+    module.main(options)
+
+
+def _command_name(arguments: list[str]) -> str | None:
+    """The command that the arguments start with, or None if they only ask for help."""
+    for name in COMMANDS:
+        if arguments[: len(name.split())] == name.split():
+            return name
+    words = [word for word in arguments[:2] if word not in ("-h", "--help", "help")]
+    if words in ([], ["bench"]):
+        return None
+    typed = " ".join(words) if words[0] == "bench" else words[0]
+    raise ValueError(f"unknown command {typed!r}. {textfiles.suggestion(typed, COMMANDS)}")
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {name:<15}{command.summary}" for name, command in COMMANDS.items())
+    return f"usage: ringflash COMMAND [options]\n\n{rows}\n\nEach command takes --help."
