@@ -1,0 +1,1 @@
+"""Benchmarks and planning tools: one module a command."""

@@ -1,0 +1,31 @@
+"""Checks on plain numbers that users pass."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """`value` as an int. It may be any kind of integer, but no bool."""
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number = value if isinstance(value, int) else operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def real_number(name: str, value: Any) -> float:
+    """`value` as a finite float."""
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise TypeError(f"{name} must be a Python number, not {value!r}.")
+    if not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,0 +1,5 @@
+"""One block of queries against one block of keys, on three back ends."""
+
+from ringflash.kernels.choice import BACKENDS, choose_backend
+
+__all__ = ["BACKENDS", "choose_backend"]

@@ -1,0 +1,122 @@
+"""What every back end is given and must do: one block of queries against one block of keys.
+
+Tensors are (batch, tokens, heads, dim) with any strides, and never empty. Inside the kernels,
+scores, maxima and log-sum-exps are in units of log 2.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ringflash.masks import BlockMask
+
+LOG2_E = math.log2(math.e)
+LOWEST = -1e30  # the maximum of no scores: finite, so that a row without keys gives no NaN
+STATS_TILE = 128  # a row of `stats` is padded to a multiple of this
+
+
+class Scoring(NamedTuple):
+    """How a call turns q . k into weights, in this order."""
+
+    scale: float
+    softcap: float | None = None
+    slopes: Tensor | None = None  # fp32 (batch, heads), contiguous
+    sinks: Tensor | None = None  # fp32 (heads,), contiguous
+    dropout: float = 0.0
+    seed: Tensor | None = None  # one int64 on the device, where there is dropout
+    deterministic: bool = False
+    first_head: int = 0  # which head of the whole call the first one here is
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.slopes is not None or self.dropout > 0
+
+
+class Queries(NamedTuple):
+    q: Tensor
+    positions: Tensor | None  # fp32 (queries,), for ALiBi
+    codes: Tensor | None  # int32 (batch, heads, queries), for dropout
+
+
+class Keys(NamedTuple):
+    k: Tensor
+    v: Tensor
+    mask: BlockMask
+    positions: Tensor | None  # fp32 (keys,), for ALiBi
+    codes: Tensor | None  # int32 (keys,), for dropout
+
+
+class State(NamedTuple):
+    """Attention over the keys so far, in contiguous fp32."""
+
+    m: Tensor  # (batch, heads, queries): the score that the weights are relative to
+    l: Tensor  # (batch, heads, queries): the sum of the weights
+    o: Tensor  # (batch, queries, heads, dim): the weighted sum of the values
+
+
+class Result(NamedTuple):
+    out: Tensor  # (batch, queries, heads, dim), contiguous
+    lse: Tensor  # fp32 (batch, heads, queries), natural
+
+
+class Gradients(NamedTuple):
+    """Contiguous fp32 sums. `dq` still lacks the factor `scale`."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+
+
+class Backend(Protocol):
+    """A module of kernels."""
+
+    NAME: str
+
+    def refusal(self, q: Tensor, v: Tensor) -> str | None:
+        """Why these inputs cannot run here, if they cannot."""
+
+    def forward(
+        self, queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+    ) -> None:
+        """Fold the keys into `before` (None: no keys yet). `after` is that same state, or the result."""
+
+    def row_stats(self, result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
+        """fp32 (batch, heads, 2, padded queries): lse, then rowsum(dout * out) - dlse.
+
+        Where a row has no keys or does not exist, its lse is +inf, which makes its weights 0.
+        """
+
+    def backward(
+        self, queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+    ) -> None:
+        """Add this block's share to the gradients."""
+
+
+class Plan(Protocol):
+    """How a call's keys reach its queries: all at once, or around a ring."""
+
+    def shared_seed(self, seed: Tensor) -> Tensor:
+        """The dropout seed to use, given the one that this process drew."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result: ...
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: Result,
+        dout: Tensor,
+        dlse: Tensor | None,
+        scoring: Scoring,
+        backend: Backend,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Contiguous dq, dk and dv in the inputs' dtype, and the fp32 gradient of the sinks, if any."""
+
+
+def new_stats(lse: Tensor) -> Tensor:
+    """Memory for `Backend.row_stats`."""
+    batch, heads, queries = lse.shape
+    return torch.empty(batch, heads, 2, queries + -queries % STATS_TILE, dtype=lse.dtype, device=lse.device)

@@ -1,0 +1,167 @@
+"""The back end in plain PyTorch. It computes in fp32, a tile at a time, so memory stays linear."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringflash.kernels import dropout
+from ringflash.kernels.contract import (
+    LOG2_E,
+    LOWEST,
+    Gradients,
+    Keys,
+    Queries,
+    Result,
+    Scoring,
+    State,
+    new_stats,
+)
+
+NAME = "eager"
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    masked: bool
+
+
+def refusal(q: Tensor, v: Tensor) -> str | None:
+    return None
+
+
+def forward(
+    queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+) -> None:
+    state = before or clear(after if isinstance(after, State) else new_state(after))
+    with torch.autocast(queries.q.device.type, enabled=False):
+        for tile in _tiles(keys):
+            _fold(queries, keys, scoring, tile, state)
+    if isinstance(after, Result):
+        finish(state, scoring.sinks, after)
+
+
+def new_state(result: Result) -> State:
+    m, l = torch.empty_like(result.lse), torch.empty_like(result.lse)
+    return State(m, l, torch.empty_like(result.out, dtype=torch.float32))
+
+
+def clear(state: State) -> State:
+    return State(state.m.fill_(LOWEST), state.l.zero_(), state.o.zero_())
+
+
+def finish(state: State, sinks: Tensor | None, result: Result) -> None:
+    """Add the sinks, divide by the sum of the weights, and round."""
+    m, l, share = state.m, state.l, torch.ones_like(state.l)
+    if sinks is not None:
+        sink = sinks[:, None] * LOG2_E
+        m = torch.maximum(m, sink)
+        share = torch.exp2(state.m - m)
+        l = l * share + torch.exp2(sink - m)
+    torch.div(m + l.log2(), LOG2_E, out=result.lse)
+    torch.mul(state.o, torch.where(l == 0, 0.0, share / l).transpose(1, 2)[..., None], out=result.out)
+
+
+def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
+    stats, queries = new_stats(result.lse), dout.shape[1]
+    stats[:, :, 0], stats[:, :, 1] = math.inf, 0.0
+    stats[:, :, 0, :queries] = torch.where(result.lse == -math.inf, math.inf, result.lse * LOG2_E)
+    delta = (result.out.float() * dout).sum(3).transpose(1, 2)
+    delta = delta if dlse is None else delta - dlse
+    stats[:, :, 1, :queries] = torch.where(result.lse == -math.inf, 0.0, delta)
+    return stats
+
+
+def backward(
+    queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+) -> None:
+    with torch.autocast(dout.device.type, enabled=False):
+        for tile in _tiles(keys):
+            _differentiate(queries, keys, scoring, tile, dout, stats, sums)
+
+
+def _tiles(keys: Keys) -> Iterator[_Tile]:
+    """The tiles in which some query sees some key."""
+    size = 256 if keys.k.device.type == "cpu" else 1024
+    lo, hi = keys.mask.by_query.cpu().unbind(1)
+    for row in range(0, lo.shape[1], size):
+        rows = slice(row, min(row + size, lo.shape[1]))
+        (any_lo, all_lo), (all_hi, any_hi) = (map(int, x[:, rows].aminmax()) for x in (lo, hi))
+        for key in range(any_lo, any_hi, size):
+            end = min(key + size, any_hi)
+            yield _Tile(rows, slice(key, end), masked=key < all_lo or end > all_hi)
+
+
+def _fold(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile, state: State) -> None:
+    s, _ = _scores(queries, keys, scoring, tile)
+    m, l, o = state.m[..., tile.rows], state.l[..., tile.rows], state.o[:, tile.rows].transpose(1, 2)
+    m_new = torch.maximum(m, s.amax(3))
+    decay, p = torch.exp2(m - m_new), s.sub_(m_new[..., None]).exp2_()
+    m.copy_(m_new)
+    l.mul_(decay).add_(p.sum(3))
+    p = _drop(p, queries, keys, scoring, tile)
+    o.mul_(decay[..., None]).add_(_by_group(p, _heads_first(keys.v, tile.columns)))
+
+
+def _differentiate(
+    queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile, dout: Tensor, stats: Tensor, sums: Gradients
+) -> None:
+    q, do = _heads_first(queries.q, tile.rows), _heads_first(dout, tile.rows)
+    k, v = _heads_first(keys.k, tile.columns), _heads_first(keys.v, tile.columns)
+    lse, delta = stats[..., tile.rows, None].unbind(2)
+    s, cap_slope = _scores(queries, keys, scoring, tile)
+    p = s.sub_(lse).exp2_()
+    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).sub_(delta).mul_(p)
+    if cap_slope is not None:
+        ds *= cap_slope
+    p, kv_heads = _drop(p, queries, keys, scoring, tile), k.shape[1]
+    dk, dv = (_grouped(a, kv_heads).mT @ _grouped(b, kv_heads) for a, b in ((ds, q), (p, do)))
+    sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
+    sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=scoring.scale)
+    sums.dv[:, tile.columns].add_(dv.transpose(1, 2))
+
+
+def _scores(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> tuple[Tensor, Tensor | None]:
+    """Masked scores, (batch, heads, rows, columns), and the softcap's derivative at them."""
+    s = _by_group(_heads_first(queries.q, tile.rows), _heads_first(keys.k, tile.columns).mT)
+    cap_slope = None
+    if scoring.softcap is None:
+        s *= scoring.scale * LOG2_E
+    else:
+        s = s.mul_(scoring.scale / scoring.softcap).tanh_()
+        cap_slope = 1 - s * s
+        s *= scoring.softcap * LOG2_E
+    if scoring.slopes is not None and queries.positions is not None and keys.positions is not None:
+        distance = (queries.positions[tile.rows, None] - keys.positions[tile.columns]).abs()
+        s -= scoring.slopes[..., None, None] * LOG2_E * distance
+    if tile.masked:
+        key = torch.arange(tile.columns.start, tile.columns.stop, device=s.device)
+        lo, hi = keys.mask.by_query[:, :, None, tile.rows, None].unbind(1)
+        s.masked_fill_((key < lo) | (key >= hi), -math.inf)
+    return s, cap_slope
+
+
+def _drop(x: Tensor, queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> Tensor:
+    if queries.codes is None or keys.codes is None:
+        return x
+    kept = queries.codes[..., tile.rows, None] * keys.codes[tile.columns] >= dropout.threshold(
+        scoring.dropout
+    )
+    return torch.where(kept, x / (1 - scoring.dropout), 0.0)
+
+
+def _heads_first(x: Tensor, tokens: slice) -> Tensor:
+    return x[:, tokens].transpose(1, 2).float()
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """Stack the rows of the query heads that share a key head."""
+    return x.reshape(len(x), kv_heads, -1, x.shape[3])
+
+
+def _by_group(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where `a` has query heads and `b` key heads."""
+    return (_grouped(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])

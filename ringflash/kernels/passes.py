@@ -1,0 +1,139 @@
+"""A forward and a backward pass over any number of blocks of keys, on any back end.
+
+`positions` are global, as integer tensors on the device; they may be None unless
+`scoring.needs_positions`. Padding must already be zeroed (`masks.scrub`), in `dout` too.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ringflash.kernels import dropout, eager
+from ringflash.kernels.contract import (
+    LOG2_E,
+    LOWEST,
+    Backend,
+    Gradients,
+    Keys,
+    Queries,
+    Result,
+    Scoring,
+    State,
+)
+from ringflash.masks import BlockMask
+
+
+class Forward:
+    """Folds blocks of keys into one result, which is rounded once."""
+
+    def __init__(
+        self, backend: Backend, q: Tensor, value_dim: int, scoring: Scoring, positions: Tensor | None
+    ) -> None:
+        batch, tokens, heads, _ = q.shape
+        self._backend, self._scoring = backend, scoring
+        self._queries = _queries(q, scoring, positions)
+        lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
+        self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
+        self._state: State | None = None
+        self._finished = False
+
+    def fold(
+        self, k: Tensor, v: Tensor, masks: Sequence[BlockMask], positions: Tensor | None, last: bool = False
+    ) -> None:
+        """Take in one block. Saying that it is the `last` saves a pass over the state."""
+        if not (k.numel() and self._queries.q.numel()):
+            return
+        for mask in masks:
+            keys = _keys(k, v, mask, self._scoring, positions)
+            if mask.holes is not None:
+                self._fold_around(keys, mask.holes[:, None])
+            elif last and mask is masks[-1]:
+                self._backend.forward(self._queries, keys, self._scoring, self._state, self._result)
+                self._finished = True
+            else:
+                after = self._state or eager.new_state(self._result)
+                self._backend.forward(self._queries, keys, self._scoring, self._state, after)
+                self._state = after
+
+    def result(self) -> Result:
+        if not self._finished:
+            eager.finish(self._started(), self._scoring.sinks, self._result)
+        return self._result
+
+    def _started(self) -> State:
+        self._state = self._state or eager.clear(eager.new_state(self._result))
+        return self._state
+
+    def _fold_around(self, keys: Keys, holes: Tensor) -> None:
+        """Under a huge maximum every new weight is 0, so the rows that are holes stay as they are."""
+        state = self._started()
+        lifted = state._replace(m=state.m.masked_fill(holes, -LOWEST))
+        self._backend.forward(self._queries, keys, self._scoring, lifted, lifted)
+        torch.where(holes, state.m, lifted.m, out=state.m)
+
+
+class Backward:
+    """Sums the gradients over blocks of keys, in fp32."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        q: Tensor,
+        result: Result,
+        dout: Tensor,
+        dlse: Tensor | None,
+        scoring: Scoring,
+        positions: Tensor | None,
+    ) -> None:
+        self._backend, self._scoring, self._dout = backend, scoring, dout
+        self._queries = _queries(q, scoring, positions)
+        self._stats = (backend if q.numel() else eager).row_stats(result, dout, dlse)
+        self._dq = q.new_zeros(q.shape, dtype=torch.float32)
+
+    def add(
+        self,
+        k: Tensor,
+        v: Tensor,
+        masks: Sequence[BlockMask],
+        positions: Tensor | None,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """Add one block's share to dq, and to its contiguous fp32 `dk` and `dv`."""
+        if not (k.numel() and self._dq.numel()):
+            return
+        for mask in masks:
+            stats = self._stats
+            if mask.holes is not None:
+                stats = stats.clone()
+                stats[:, :, 0, : mask.holes.shape[1]].masked_fill_(mask.holes[:, None], math.inf)
+            keys, sums = _keys(k, v, mask, self._scoring, positions), Gradients(self._dq, dk, dv)
+            self._backend.backward(self._queries, keys, self._scoring, self._dout, stats, sums)
+
+    def result(self) -> tuple[Tensor, Tensor | None]:
+        """dq, rounded, and the fp32 gradient of the sinks."""
+        dq = torch.mul(self._dq, self._scoring.scale, out=self._queries.q.new_empty(self._dq.shape))
+        if self._scoring.sinks is None:
+            return dq, None
+        lse, delta = self._stats.unbind(2)
+        return dq, -(torch.exp2(self._scoring.sinks[:, None] * LOG2_E - lse) * delta).sum((0, 2))
+
+
+def _queries(q: Tensor, scoring: Scoring, positions: Tensor | None) -> Queries:
+    codes = None
+    if scoring.seed is not None and positions is not None:
+        heads = range(scoring.first_head, scoring.first_head + q.shape[2])
+        codes = dropout.query_codes(scoring.seed, len(q), heads, positions)
+    return Queries(q, _for_alibi(scoring, positions), codes)
+
+
+def _keys(k: Tensor, v: Tensor, mask: BlockMask, scoring: Scoring, positions: Tensor | None) -> Keys:
+    codes = None if scoring.seed is None or positions is None else dropout.key_codes(scoring.seed, positions)
+    return Keys(k, v, mask, _for_alibi(scoring, positions), codes)
+
+
+def _for_alibi(scoring: Scoring, positions: Tensor | None) -> Tensor | None:
+    assert positions is not None or not scoring.needs_positions
+    return None if scoring.slopes is None or positions is None else positions.float()

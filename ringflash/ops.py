@@ -1,0 +1,177 @@
+"""Attention's two passes, joined by autograd and registered as custom operators.
+
+Arguments are flat and already checked. Eager calls run the passes directly, which is quicker;
+torch.compile and dispatch modes see the operators `ringflash::attention` and its backward.
+
+`intercept` puts a wrapper around every forward pass. A checkpoint can so keep attention's results
+and hand them back when it recomputes, and a guard can inspect them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ringflash.handles import lookup
+from ringflash.kernels import choose_backend
+from ringflash.kernels.contract import Backend, Plan, Result, Scoring
+from ringflash.kernels.local import local_plan
+from ringflash.masks import Mask
+from ringflash.timing import timed
+
+
+class Call(NamedTuple):
+    """The operators' arguments."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    slopes: Tensor | None
+    seed: Tensor | None
+    documents: Tensor | None  # (1 or batch, documents), on the CPU
+    layout: Tensor | None  # a handle
+    spans: Tensor | None  # a handle
+    causal: bool
+    window: int | None
+    scale: float
+    softcap: float | None
+    dropout: float
+    seed_is_drawn: bool
+    deterministic: bool
+    backend: str | None
+
+    def resolve(self) -> tuple[Plan, Scoring, Backend]:
+        documents = None if self.documents is None else tuple(map(tuple, self.documents.tolist()))
+        mask = Mask(self.causal, self.window, documents, None if self.spans is None else lookup(self.spans))
+        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
+        scoring = Scoring(
+            self.scale, self.softcap, self.slopes, self.sinks, self.dropout, self.seed, deterministic
+        )
+        backend = choose_backend(self.q, self.v, self.backend)
+        if self.layout is None:
+            return local_plan(mask, self.q, self.k), scoring, backend
+        return lookup(self.layout).plan(mask, self.q, self.k, self.v, scoring), scoring, backend
+
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? documents, "
+    "Tensor? layout, Tensor? spans, bool causal, SymInt? window, float scale, float? softcap, "
+    "float dropout, bool seed_is_drawn, bool deterministic, str? backend"
+)
+
+ForwardPass = Callable[[Call], list[Tensor]]
+Wrapper = Callable[[ForwardPass, Call], list[Tensor]]
+_wrappers: ContextVar[tuple[Wrapper, ...]] = ContextVar("wrappers", default=())
+
+
+@contextmanager
+def intercept(wrapper: Wrapper) -> Iterator[None]:
+    """In this thread, run `wrapper(forward_pass, call)` in place of `forward_pass(call)`.
+
+    Both return [out, lse], and the seed that was used where there is dropout. These tensors join the
+    autograd graph, so a wrapper that keeps them keeps, and hands back, their `detach()`.
+    """
+    token = _wrappers.set((*_wrappers.get(), wrapper))
+    try:
+        yield
+    finally:
+        _wrappers.reset(token)
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, both differentiable."""
+    if _traced():
+        outputs = _forward_op(*call)
+    elif torch.is_grad_enabled():
+        outputs = _Attention.apply(*call)
+    else:
+        outputs = _forward(*call)
+    return outputs[0], outputs[1]
+
+
+def _traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _forward_pass(call: Call) -> list[Tensor]:
+    with timed("ringflash.attention.forward"):
+        plan, scoring, backend = call.resolve()
+        if call.seed is None:
+            return list(plan.forward(call.q, call.k, call.v, scoring, backend))
+        seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
+        return [*plan.forward(call.q, call.k, call.v, scoring._replace(seed=seed), backend), seed.clone()]
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    forward_pass: ForwardPass = _forward_pass
+    for wrapper in _wrappers.get():
+        forward_pass = partial(wrapper, forward_pass)
+    return forward_pass(Call(*arguments))
+
+
+def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
+    call = Call(*arguments)
+    with timed("ringflash.attention.backward"):
+        plan, scoring, backend = call.resolve()
+        gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
+    return [x for x in gradients if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    call = Call(*inputs)
+    ctx.save_for_backward(*output[:2], call.q, call.k, call.v, call.sinks, call.slopes, *output[2:])
+    ctx.rest = call[Call._fields.index("documents") :]  # not saved: a hook's copy of a handle owns nothing
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
+    out, lse, q, k, v, sinks, slopes, *seed = ctx.saved_tensors
+    dout = torch.zeros_like(out) if gradients[0] is None else gradients[0]
+    call = Call(q, k, v, sinks, slopes, seed[0] if seed else None, *ctx.rest)
+    results = (_backward_op if _traced() else _backward)(out, lse, dout, gradients[1], *call)
+    return (*results, *[None] * (len(call) - len(results)))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        outputs = _forward(*arguments)
+        _save(ctx, arguments, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, gradients)
+
+
+# The passes read the host and may talk to other ranks, so the compiler keeps them out of its CUDA graphs.
+_operator = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+_forward_op = _operator("ringflash::attention", _forward, schema=f"({_ARGUMENTS}) -> Tensor[]")
+_backward_op = _operator(
+    "ringflash::attention_backward",
+    _backward,
+    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS}) -> Tensor[]",
+)
+_forward_op.register_autograd(_differentiate, setup_context=_save)
+
+
+@_forward_op.register_fake
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments)
+    batch, tokens, heads, _ = call.q.shape
+    out = call.q.new_empty(batch, tokens, heads, call.v.shape[3])
+    lse = call.q.new_empty(batch, heads, tokens, dtype=torch.float32)
+    return [out, lse] if call.seed is None else [out, lse, torch.empty_like(call.seed)]
+
+
+@_backward_op.register_fake
+def _backward_shapes(out: Tensor, lse: Tensor, dout: Tensor, dlse: Any, *arguments: Any) -> list[Tensor]:
+    call = Call(*arguments)
+    return [x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks) if x is not None]

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if not GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
+        pytest.skip("needs a GPU")
