@@ -1,0 +1,1 @@
+"""Attention over a ring of ranks: layouts, plans, transfers and schedules."""
