@@ -100,7 +100,7 @@ def _traced() -> bool:
 
 
 def _forward_pass(call: Call) -> list[Tensor]:
-    with timed("ringflash.attention.forward"):
+    with timed("ringflash.attention.forward"), torch.cuda.device_of(call.q):
         plan, scoring, backend = call.resolve()
         if call.seed is None:
             return list(plan.forward(call.q, call.k, call.v, scoring, backend))
@@ -117,7 +117,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
-    with timed("ringflash.attention.backward"):
+    with timed("ringflash.attention.backward"), torch.cuda.device_of(call.q):
         plan, scoring, backend = call.resolve()
         gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
     return [x for x in gradients if x is not None]

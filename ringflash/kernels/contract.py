@@ -14,7 +14,7 @@ from ringflash.masks import BlockMask
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # the maximum of no scores: finite, so that a row without keys gives no NaN
-STATS_TILE = 128  # a row of `stats` is padded to a multiple of this
+LARGEST_TILE = 128  # positions, codes and stats are padded so that kernels can read whole tiles
 
 
 class Scoring(NamedTuple):
@@ -30,22 +30,27 @@ class Scoring(NamedTuple):
     first_head: int = 0  # which head of the whole call the first one here is
 
     @property
+    def gain(self) -> float:
+        """The factor on the weights that dropout keeps."""
+        return 1 / (1 - self.dropout)
+
+    @property
     def needs_positions(self) -> bool:
         return self.slopes is not None or self.dropout > 0
 
 
 class Queries(NamedTuple):
     q: Tensor
-    positions: Tensor | None  # fp32 (queries,), for ALiBi
-    codes: Tensor | None  # int32 (batch, heads, queries), for dropout
+    positions: Tensor | None  # fp32 (padded queries,), for ALiBi
+    codes: Tensor | None  # int32 (batch, heads, padded queries), for dropout
 
 
 class Keys(NamedTuple):
     k: Tensor
     v: Tensor
     mask: BlockMask
-    positions: Tensor | None  # fp32 (keys,), for ALiBi
-    codes: Tensor | None  # int32 (keys,), for dropout
+    positions: Tensor | None  # fp32 (padded keys,), for ALiBi
+    codes: Tensor | None  # int32 (padded keys,), for dropout
 
 
 class State(NamedTuple):
@@ -53,7 +58,7 @@ class State(NamedTuple):
 
     m: Tensor  # (batch, heads, queries): the score that the weights are relative to
     l: Tensor  # (batch, heads, queries): the sum of the weights
-    o: Tensor  # (batch, queries, heads, dim): the weighted sum of the values
+    o: Tensor  # (batch, queries, heads, dim): the weighted sum of the values, without dropout's gain
 
 
 class Result(NamedTuple):
@@ -119,4 +124,4 @@ class Plan(Protocol):
 def new_stats(lse: Tensor) -> Tensor:
     """Memory for `Backend.row_stats`."""
     batch, heads, queries = lse.shape
-    return torch.empty(batch, heads, 2, queries + -queries % STATS_TILE, dtype=lse.dtype, device=lse.device)
+    return torch.empty(batch, heads, 2, queries + -queries % LARGEST_TILE, dtype=lse.dtype, device=lse.device)

@@ -41,7 +41,7 @@ def forward(
         for tile in _tiles(keys):
             _fold(queries, keys, scoring, tile, state)
     if isinstance(after, Result):
-        finish(state, scoring.sinks, after)
+        finish(state, scoring, after)
 
 
 def new_state(result: Result) -> State:
@@ -53,16 +53,17 @@ def clear(state: State) -> State:
     return State(state.m.fill_(LOWEST), state.l.zero_(), state.o.zero_())
 
 
-def finish(state: State, sinks: Tensor | None, result: Result) -> None:
+def finish(state: State, scoring: Scoring, result: Result) -> None:
     """Add the sinks, divide by the sum of the weights, and round."""
     m, l, share = state.m, state.l, torch.ones_like(state.l)
-    if sinks is not None:
-        sink = sinks[:, None] * LOG2_E
+    if scoring.sinks is not None:
+        sink = scoring.sinks[:, None] * LOG2_E
         m = torch.maximum(m, sink)
         share = torch.exp2(state.m - m)
         l = l * share + torch.exp2(sink - m)
     torch.div(m + l.log2(), LOG2_E, out=result.lse)
-    torch.mul(state.o, torch.where(l == 0, 0.0, share / l).transpose(1, 2)[..., None], out=result.out)
+    factor = torch.where(l == 0, 0.0, share * scoring.gain / l)
+    torch.mul(state.o, factor.transpose(1, 2)[..., None], out=result.out)
 
 
 def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
@@ -114,14 +115,14 @@ def _differentiate(
     lse, delta = stats[..., tile.rows, None].unbind(2)
     s, cap_slope = _scores(queries, keys, scoring, tile)
     p = s.sub_(lse).exp2_()
-    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).sub_(delta).mul_(p)
+    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).mul_(scoring.gain).sub_(delta).mul_(p)
     if cap_slope is not None:
         ds *= cap_slope
     p, kv_heads = _drop(p, queries, keys, scoring, tile), k.shape[1]
     dk, dv = (_grouped(a, kv_heads).mT @ _grouped(b, kv_heads) for a, b in ((ds, q), (p, do)))
     sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
     sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=scoring.scale)
-    sums.dv[:, tile.columns].add_(dv.transpose(1, 2))
+    sums.dv[:, tile.columns].add_(dv.transpose(1, 2), alpha=scoring.gain)
 
 
 def _scores(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> tuple[Tensor, Tensor | None]:
@@ -150,7 +151,7 @@ def _drop(x: Tensor, queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile
     kept = queries.codes[..., tile.rows, None] * keys.codes[tile.columns] >= dropout.threshold(
         scoring.dropout
     )
-    return torch.where(kept, x / (1 - scoring.dropout), 0.0)
+    return torch.where(kept, x, 0.0)
 
 
 def _heads_first(x: Tensor, tokens: slice) -> Tensor:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringflash.kernels import dropout, eager
 from ringflash.kernels.contract import (
+    LARGEST_TILE,
     LOG2_E,
     LOWEST,
     Backend,
@@ -59,7 +61,7 @@ class Forward:
 
     def result(self) -> Result:
         if not self._finished:
-            eager.finish(self._started(), self._scoring.sinks, self._result)
+            eager.finish(self._started(), self._scoring, self._result)
         return self._result
 
     def _started(self) -> State:
@@ -122,18 +124,19 @@ class Backward:
 
 
 def _queries(q: Tensor, scoring: Scoring, positions: Tensor | None) -> Queries:
-    codes = None
-    if scoring.seed is not None and positions is not None:
-        heads = range(scoring.first_head, scoring.first_head + q.shape[2])
-        codes = dropout.query_codes(scoring.seed, len(q), heads, positions)
-    return Queries(q, _for_alibi(scoring, positions), codes)
+    if not scoring.needs_positions:
+        return Queries(q, None, None)
+    assert positions is not None
+    positions = pad(positions, (0, -len(positions) % LARGEST_TILE))
+    heads = range(scoring.first_head, scoring.first_head + q.shape[2])
+    codes = None if scoring.seed is None else dropout.query_codes(scoring.seed, len(q), heads, positions)
+    return Queries(q, None if scoring.slopes is None else positions.float(), codes)
 
 
 def _keys(k: Tensor, v: Tensor, mask: BlockMask, scoring: Scoring, positions: Tensor | None) -> Keys:
-    codes = None if scoring.seed is None or positions is None else dropout.key_codes(scoring.seed, positions)
-    return Keys(k, v, mask, _for_alibi(scoring, positions), codes)
-
-
-def _for_alibi(scoring: Scoring, positions: Tensor | None) -> Tensor | None:
-    assert positions is not None or not scoring.needs_positions
-    return None if scoring.slopes is None or positions is None else positions.float()
+    if not scoring.needs_positions:
+        return Keys(k, v, mask, None, None)
+    assert positions is not None
+    positions = pad(positions, (0, LARGEST_TILE))
+    codes = None if scoring.seed is None else dropout.key_codes(scoring.seed, positions)
+    return Keys(k, v, mask, None if scoring.slopes is None else positions.float(), codes)

@@ -1,0 +1,28 @@
+"""The back end for H100 and H200, in Gluon: TMA loads, wgmma products and specialised warps."""
+
+import torch
+from torch import Tensor
+
+from ringflash.kernels.contract import LARGEST_TILE
+from ringflash.kernels.hopper.backward_pass import backward
+from ringflash.kernels.hopper.forward_pass import forward
+from ringflash.kernels.portable import row_stats
+from ringflash.kernels.target import current_target
+
+NAME = "hopper"
+
+__all__ = ["NAME", "backward", "forward", "refusal", "row_stats"]
+
+
+def refusal(q: Tensor, v: Tensor) -> str | None:
+    if not q.is_cuda or current_target().capability != 90:
+        return f"it needs an H100 or H200, not {torch.cuda.get_device_name(q.device) if q.is_cuda else q.device}"
+    if q.dtype == torch.float32:
+        return "it takes bfloat16 and float16, not float32"
+    batch, tokens, heads, _ = q.shape
+    for dim in (q.shape[3], v.shape[3]):
+        if dim > 256 or dim % 8:
+            return f"it takes head sizes that are multiples of 8, up to 256, not {dim}"
+    if batch * heads * (tokens + LARGEST_TILE) >= 2**30:  # the copy engine's coordinates are 32 bits wide
+        return f"{batch} rows of {tokens} tokens and {heads} heads are more than it can address"
+    return None

@@ -1,0 +1,146 @@
+"""Moving tiles between warps that do different jobs."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ringflash.kernels.hopper.dialect import copy_to_shared
+from ringflash.kernels.operands import aligned, heads_first, tile_width
+
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+
+
+def width_of(x: Tensor) -> int:
+    return tile_width(x.shape[3], 64)
+
+
+def tiles_of(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
+    """Describe `x` to the copy engine, which takes [batch, head, token, dim] and reads zeros past the ends."""
+    x, block = aligned(x), (1, 1, rows, columns or width_of(x))
+    return TensorDescriptor(x, *heads_first(x), list(block), _shared_layout(block, x.dtype))
+
+
+@functools.cache
+def _shared_layout(block: tuple[int, ...], dtype: torch.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
+
+
+class Channel(NamedTuple):
+    """Two slots for tiles. Item n goes in slot n % 2, once item n - 2 has been released."""
+
+    slots: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    drained: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def channel(source: tma.tensor_descriptor, READERS: gl.constexpr, SLOTS: gl.constexpr = 2) -> Channel:
+    slots = gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_type.shape, source.layout)  # noqa: RUF005
+    return Channel(slots, _barriers(1), _barriers(READERS))
+
+
+@gluon.jit
+def _barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(2):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def slot(ch: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """Item n, in the copy engine's shape."""
+    return ch.slots.index(n & 1)
+
+
+@gluon.jit
+def tile(ch: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """Item n, as a matrix."""
+    return slot(ch, n).reshape([ch.slots.shape[3], ch.slots.shape[4]])
+
+
+@gluon.jit
+def fetch(ch: Channel, n: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
+    """Have the copy engine load item n."""
+    wait_drained(ch, n)
+    mbarrier.expect(ch.filled.index(n & 1), source.block_type.nbytes)
+    copy_to_shared(source, at, ch.filled.index(n & 1), slot(ch, n))
+
+
+@gluon.jit
+def wait_drained(ch: Channel, n: gl.tensor) -> None:
+    n = gl.to_tensor(n)
+    mbarrier.wait(ch.drained.index(n & 1), ((n & 2) == 0).to(gl.int32))
+
+
+@gluon.jit
+def wait_filled(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
+    n = gl.to_tensor(n)
+    mbarrier.wait(ch.filled.index(n & 1), ((n & 2) != 0).to(gl.int32), pred=exists)
+
+
+@gluon.jit
+def publish(ch: Channel, n: gl.tensor) -> None:
+    mbarrier.arrive(ch.filled.index(n & 1))
+
+
+@gluon.jit
+def release(ch: Channel, n: gl.tensor) -> None:
+    mbarrier.arrive(ch.drained.index(n & 1))
+
+
+@gluon.jit
+def meet(barrier: gl.constexpr) -> None:
+    """Wait until the other warpgroup has met or passed this named barrier. Triton uses 0 to 5."""
+    asm: gl.constexpr = "bar.sync $1, 256; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r,r", [gl.to_tensor(barrier)], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_by(barrier: gl.constexpr) -> None:
+    asm: gl.constexpr = "bar.arrive $1, 256; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r,r", [gl.to_tensor(barrier)], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """How a warpgroup holds a product of 64 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def row_numbers(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, 64, gl.SliceLayout(1, mma_layout(COLUMNS)))
+
+
+@gluon.jit
+def column_numbers(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, mma_layout(COLUMNS)))
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS))
+
+
+@gluon.jit
+def by_row(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """One value a row, to broadcast over a product of this width. No data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, mma_layout(COLUMNS)), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """`x`, rounded and ready for x @ right."""
+    return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
+
+
+@gluon.jit
+def start_product(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> Any:
+    return warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)

@@ -1,0 +1,24 @@
+"""The back end in plain Triton, for any GPU that Triton supports and for its interpreter."""
+
+import torch
+from torch import Tensor
+
+from ringflash.kernels.portable.backward_pass import backward, row_stats
+from ringflash.kernels.portable.forward_pass import forward
+from ringflash.kernels.target import interpreting
+
+NAME = "portable"
+
+__all__ = ["NAME", "backward", "forward", "refusal", "row_stats"]
+
+
+def refusal(q: Tensor, v: Tensor) -> str | None:
+    if max(q.shape[3], v.shape[3]) > 256:
+        return f"it takes head sizes up to 256, not {max(q.shape[3], v.shape[3])}"
+    if interpreting():
+        return "Triton's interpreter cannot compute in bfloat16" if q.dtype == torch.bfloat16 else None
+    if not q.is_cuda:
+        return f"the tensors are on {q.device}, where it needs TRITON_INTERPRET=1 to be set from the start"
+    if torch.version.cuda and torch.cuda.get_device_capability(q.device) < (8, 0):
+        return f"it needs an Ampere GPU or later, not a {torch.cuda.get_device_name(q.device)}"
+    return None

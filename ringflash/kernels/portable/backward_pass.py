@@ -1,0 +1,253 @@
+"""Backward in two kernels, one for dQ and one for dK and dV.
+
+Each sum has one owner, so there are no atomic additions and every run gives the same bits.
+"""
+
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringflash.kernels.contract import Gradients, Keys, Queries, Result, Scoring, new_stats
+from ringflash.kernels.portable.tiles import (
+    Source,
+    Strided,
+    dense_tile,
+    load_tile,
+    product,
+    source,
+    step_start,
+    steps_in,
+    strided,
+    tiles_for,
+    width,
+)
+from ringflash.kernels.scores import (
+    LOG2_E,
+    Shaping,
+    dropped,
+    gained,
+    key_tokens,
+    logits,
+    query_tokens,
+    score_gradient,
+    slope_of,
+    weights,
+)
+from ringflash.kernels.sweeps import key_place, load_spans, padded, query_place, spans_of, sweep_of, within
+
+_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group"]
+
+
+def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
+    stats = new_stats(result.lse)
+    _, n_queries, heads, dim = dout.shape
+    row_stats_kernel[(stats.numel() // (2 * 64),)](
+        strided(result.out),
+        strided(dout),
+        result.lse.contiguous(),
+        None if dlse is None else dlse.contiguous(),
+        stats,
+        n_queries,
+        heads,
+        DIM=dim,
+        OWN=64,
+    )
+    return stats
+
+
+def backward(
+    queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+) -> None:
+    add_dq(queries, keys, scoring, dout, stats, sums.dq)
+    (batch, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
+    tiles = tiles_for("dkdv", queries.q, keys.v)
+    dkdv_kernel[(batch * kv_heads * triton.cdiv(n_keys, tiles.own),)](
+        *(source(x, tiles.step) for x in (queries.q, dout)),
+        *(source(x, tiles.own) for x in (keys.k, keys.v)),
+        stats,
+        sums.dk,
+        sums.dv,
+        Shaping.of(scoring, queries, keys),
+        scoring.scale,
+        keys.mask.by_key,
+        len(keys.mask.by_key),
+        n_queries,
+        n_keys,
+        heads,
+        heads // kv_heads,
+        DIM=dim,
+        VALUE_DIM=value_dim,
+        **tiles.options(),
+    )
+
+
+def add_dq(
+    queries: Queries,
+    keys: Keys,
+    scoring: Scoring,
+    dout: Tensor,
+    stats: Tensor,
+    dq: Tensor,
+    hardware_tanh: bool = False,
+) -> None:
+    (batch, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
+    tiles = tiles_for("dq", queries.q, keys.v)
+    dq_kernel[(batch * heads * triton.cdiv(n_queries, tiles.own),)](
+        *(source(x, tiles.own) for x in (queries.q, dout)),
+        *(source(x, tiles.step) for x in (keys.k, keys.v)),
+        stats,
+        dq,
+        Shaping.of(scoring, queries, keys),
+        keys.mask.by_query,
+        len(keys.mask.by_query),
+        n_queries,
+        n_keys,
+        heads,
+        heads // kv_heads,
+        DIM=dim,
+        VALUE_DIM=value_dim,
+        HARDWARE_TANH=hardware_tanh and scoring.softcap is not None,
+        **tiles.options(),
+    )
+
+
+@triton.jit(do_not_specialize=["n_queries", "heads"])
+def row_stats_kernel(
+    Out: Strided,
+    DOut: Strided,
+    Lse: tl.tensor,
+    DLse: tl.tensor,
+    stats: tl.tensor,
+    n_queries: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    OWN: tl.constexpr,
+) -> None:
+    batch, head, _, first = query_place(padded(n_queries), heads, heads, OWN)
+    rows = first + tl.arange(0, OWN)
+    batch_head, live = batch.to(tl.int64) * heads + head, rows < n_queries
+    out = load_tile(Out, batch, head, first, n_queries, OWN, DIM).to(tl.float32)
+    delta = tl.sum(out * load_tile(DOut, batch, head, first, n_queries, OWN, DIM).to(tl.float32), 1)
+    if DLse is not None:
+        delta -= tl.load(DLse + batch_head * n_queries + rows, live, 0.0)
+    lse = tl.load(Lse + batch_head * n_queries + rows, live, float("-inf"))
+    empty = lse == float("-inf")
+    stats += 2 * batch_head * padded(n_queries) + rows
+    tl.store(stats, tl.where(empty, float("inf"), lse * LOG2_E))
+    tl.store(stats + padded(n_queries), tl.where(empty, 0.0, delta))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def dq_kernel(
+    Q: "Source",
+    DOut: "Source",
+    K: "Source",
+    V: "Source",
+    stats: tl.tensor,
+    DQ: tl.tensor,
+    shaping: Shaping,
+    by_query: tl.tensor,
+    mask_rows: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    HARDWARE_TANH: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    batch, head, kv_head, first = query_place(n_queries, heads, group, OWN)
+    spans = spans_of(by_query, mask_rows, batch, n_queries)
+    sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
+    if sweep.count == 0:
+        return
+
+    rows = first + tl.arange(0, OWN)
+    batch_head = batch.to(tl.int64) * heads + head
+    stats_row = batch_head * padded(n_queries)
+    lse = tl.load(stats + 2 * stats_row + rows)[:, None]
+    delta = tl.load(stats + 2 * stats_row + padded(n_queries) + rows)[:, None]
+    q = load_tile(Q, batch, head, first, n_queries, OWN, DIM)
+    dout = load_tile(DOut, batch, head, first, n_queries, OWN, VALUE_DIM)
+    lo, hi = load_spans(spans, n_queries, rows[:, None])
+    slope, query = slope_of(shaping, batch_head), query_tokens(shaping, rows[:, None], stats_row)
+    dq = tl.zeros([OWN, width(DIM)], tl.float32)
+    for MASKED in tl.static_range(2):
+        for n in range(steps_in(sweep, MASKED)):
+            start = step_start(sweep, n, MASKED, STEP)
+            columns = start + tl.arange(0, STEP)[None, :]
+            key = key_tokens(shaping, columns)
+            k = load_tile(K, batch, kv_head, start, n_keys, STEP, DIM)
+            v = load_tile(V, batch, kv_head, start, n_keys, STEP, VALUE_DIM)
+            s, dp = product(q, k.T), product(dout, v.T)
+            x, cap_slope = logits(s, shaping, slope, query, key, HARDWARE_TANH)
+            if MASKED:
+                x = tl.where(within(columns, lo, hi), x, float("-inf"))
+            ds = score_gradient(weights(x, shaping, lse), dp, delta, cap_slope, shaping, query, key)
+            dq = product(ds, k, dq)
+    at, exists = dense_tile(batch, head, rows, n_queries, heads, DIM)
+    tl.store(DQ + at, tl.load(DQ + at, exists) + dq, exists)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def dkdv_kernel(
+    Q: "Source",
+    DOut: "Source",
+    K: "Source",
+    V: "Source",
+    stats: tl.tensor,
+    DK: tl.tensor,
+    DV: tl.tensor,
+    shaping: Shaping,
+    scale: tl.tensor,
+    by_key: tl.tensor,
+    mask_rows: tl.tensor,
+    n_queries: tl.tensor,
+    n_keys: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Scores are transposed here: (keys, queries)."""
+    batch, first_head, kv_head, first = key_place(n_keys, heads, group, group, OWN)
+    spans = spans_of(by_key, mask_rows, batch, n_keys)
+    sweep = sweep_of(spans, n_keys, first, OWN, STEP, STEP)
+    if sweep.count == 0:
+        return
+
+    own = first + tl.arange(0, OWN)
+    k = load_tile(K, batch, kv_head, first, n_keys, OWN, DIM)
+    v = load_tile(V, batch, kv_head, first, n_keys, OWN, VALUE_DIM)
+    lo, hi = load_spans(spans, n_keys, own[:, None])
+    key = key_tokens(shaping, own[:, None])
+    dk, dv = tl.zeros([OWN, width(DIM)], tl.float32), tl.zeros([OWN, width(VALUE_DIM)], tl.float32)
+    for member in range(group):
+        head = first_head + member
+        batch_head = batch.to(tl.int64) * heads + head
+        stats_row, slope = batch_head * padded(n_queries), slope_of(shaping, batch_head)
+        for MASKED in tl.static_range(2):
+            for n in range(steps_in(sweep, MASKED)):
+                start = step_start(sweep, n, MASKED, STEP)
+                rows = start + tl.arange(0, STEP)
+                query = query_tokens(shaping, rows[None, :], stats_row)
+                lse = tl.load(stats + 2 * stats_row + rows)[None, :]
+                delta = tl.load(stats + 2 * stats_row + padded(n_queries) + rows)[None, :]
+                q = load_tile(Q, batch, head, start, n_queries, STEP, DIM)
+                dout = load_tile(DOut, batch, head, start, n_queries, STEP, VALUE_DIM)
+                s, dp = product(k, q.T), product(v, dout.T)
+                x, cap_slope = logits(s, shaping, slope, query, key, False)
+                if MASKED:
+                    x = tl.where(within(rows[None, :], lo, hi), x, float("-inf"))
+                p = weights(x, shaping, lse)
+                dv = product(dropped(p, shaping, query, key), dout, dv)
+                dk = product(score_gradient(p, dp, delta, cap_slope, shaping, query, key), q, dk)
+    at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, DIM)
+    tl.store(DK + at, tl.load(DK + at, exists) + dk * scale, exists)
+    at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, VALUE_DIM)
+    tl.store(DV + at, tl.load(DV + at, exists) + gained(dv, shaping), exists)

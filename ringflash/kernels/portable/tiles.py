@@ -1,0 +1,143 @@
+"""Tile sizes, and loading tiles."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ringflash.kernels.operands import aligned, heads_first, tile_width
+from ringflash.kernels.sweeps import Sweep
+from ringflash.kernels.target import current_target
+
+Kernel = Literal["forward", "dq", "dkdv"]
+
+
+class Tiles(NamedTuple):
+    own: int  # tokens that a program keeps: queries, or keys in "dkdv"
+    step: int  # tokens of the other kind that it takes at a time
+    warps: int
+    stages: int
+
+    def options(self) -> dict[str, Any]:
+        sizes = {"OWN": self.own, "STEP": self.step}
+        return {**sizes, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+
+# By the bytes in one head's row. Registers set these limits; shared memory may lower them.
+_LARGEST: dict[Kernel, dict[int, Tiles]] = {
+    "forward": {128: Tiles(128, 64, 4, 3), 256: Tiles(128, 128, 8, 3), 512: Tiles(128, 64, 8, 2)},
+    "dq": {128: Tiles(128, 64, 8, 3), 256: Tiles(128, 64, 8, 3), 512: Tiles(128, 32, 8, 2)},
+    "dkdv": {128: Tiles(128, 64, 8, 3), 256: Tiles(128, 64, 8, 3), 512: Tiles(64, 32, 8, 2)},
+}
+_FLOAT32 = Tiles(32, 32, 4, 1)  # exact fp32 products bypass the tensor cores, and need many registers
+
+
+def tiles_for(kernel: Kernel, q: Tensor, v: Tensor) -> Tiles:
+    row_bytes = tile_width(max(q.shape[3], v.shape[3]), 64) * q.element_size()
+    return _fitting(kernel, row_bytes, q.element_size() == 4, current_target().shared_bytes)
+
+
+@functools.cache
+def _fitting(kernel: Kernel, row_bytes: int, float32: bool, shared_bytes: int) -> Tiles:
+    tiles = _FLOAT32 if float32 else _LARGEST[kernel][row_bytes]
+    kept = 1 if kernel == "forward" else 2
+    while (kept * tiles.own + 2 * tiles.stages * tiles.step) * row_bytes + 2048 > shared_bytes:
+        if tiles.step > 32 and 2 * tiles.step >= tiles.own:
+            tiles = tiles._replace(step=tiles.step // 2)
+        elif tiles.stages > 2:
+            tiles = tiles._replace(stages=2)
+        elif tiles.own > tiles.step:
+            tiles = tiles._replace(own=tiles.own // 2, warps=4)
+        elif tiles.step > 16:
+            tiles = tiles._replace(step=16)
+        else:
+            return tiles._replace(stages=1)
+    return tiles
+
+
+class Strided(NamedTuple):
+    """A (batch, tokens, heads, dim) tensor whose rows are contiguous."""
+
+    base: Any
+    batch: Any
+    head: Any
+    token: Any
+
+
+Source = Strided | TensorDescriptor  # kernels quote this name: Triton evaluates bare annotations
+
+
+def strided(x: Tensor) -> Strided:
+    x = aligned(x)
+    return Strided(x, *heads_first(x)[1][:3])
+
+
+USE_TMA = True
+
+
+def source(x: Tensor, rows: int) -> Source:
+    """`x` for `load_tile`. Where the GPU has a copy engine, that loads it."""
+    if current_target().capability < 90 or x.element_size() == 4 or not USE_TMA:
+        return strided(x)
+    x = aligned(x)
+    return TensorDescriptor(x, *heads_first(x), [1, 1, rows, tile_width(x.shape[3])])
+
+
+@triton.constexpr_function
+def width(dim: int) -> int:
+    return max(1 << (dim - 1).bit_length(), 16)
+
+
+@triton.jit
+def load_tile(
+    x: "Source",
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """ROWS tokens of one head, with zeros past the last token and past DIM."""
+    if isinstance(x, tl.tensor_descriptor):
+        tile = x.load([batch, head, first, 0]).reshape(ROWS, width(DIM))
+    else:
+        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM))[None, :]
+        base = x.base + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
+        tile = tl.load(base + (rows * x.token + dims), (rows < tokens - first) & (dims < DIM), 0.0)
+    return tile
+
+
+@triton.jit
+def dense_tile(
+    batch: tl.tensor, head: tl.tensor, own: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets of the tokens `own` in a contiguous tensor, and which of them exist."""
+    dims = tl.arange(0, width(DIM))[None, :]
+    rows = (batch.to(tl.int64) * tokens + own[:, None]) * heads + head
+    return rows * DIM + dims, (own[:, None] < tokens) & (dims < DIM)
+
+
+@triton.jit
+def steps_in(sweep: Sweep, MASKED: tl.constexpr) -> tl.tensor:
+    """A sweep runs as two loops: over the tiles that need a mask, and over the rest."""
+    full = sweep.full_to - sweep.full_from
+    return sweep.count - full if MASKED else full
+
+
+@triton.jit
+def step_start(sweep: Sweep, n: tl.tensor, MASKED: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    if MASKED:
+        tile = n + tl.where(n < sweep.full_from, 0, sweep.full_to - sweep.full_from)
+    else:
+        tile = n + sweep.full_from
+    return sweep.start + tile * STEP
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """total + a @ b, in b's dtype. fp32 stays fp32: Triton would round it to TF32."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")

@@ -1,0 +1,29 @@
+"""What Triton compiles for. Its driver has no public interface, so only this module touches it."""
+
+import functools
+from typing import NamedTuple
+
+import triton
+from triton.runtime import driver
+
+
+class Target(NamedTuple):
+    capability: int  # of an NVIDIA GPU, such as 90; otherwise 0
+    shared_bytes: int  # a program's limit
+    processors: int
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def current_target() -> Target:
+    """The current device. Triton's interpreter is given an H100's memory, since it likes large tiles."""
+    return Target(0, 232448, 1) if interpreting() else _target(driver.active.get_current_device())
+
+
+@functools.cache
+def _target(device: int) -> Target:
+    target, properties = driver.active.get_current_target(), driver.active.utils.get_device_properties(device)
+    capability = target.arch if target.backend == "cuda" else 0
+    return Target(capability, properties["max_shared_mem"], properties["multiprocessor_count"])

@@ -1,0 +1,116 @@
+"""Compile the kernels for a GPU that is not there, and show what their hot loops cost.
+
+    python -m tests.kernels.offline hopper sm_90 128 128/dropout 192-128/deterministic/float16
+
+A case is a head size, or those of keys and values, then any options. Each kernel gives one line of
+JSON. Triton must not be interpreting.
+"""
+
+import collections
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ringflash.kernels.contract import Scoring
+from ringflash.kernels.local import LocalPlan
+from ringflash.masks import Mask
+
+SHARED_BYTES = {
+    "sm_80": 166912,
+    "sm_86": 101376,
+    "sm_89": 101376,
+    "sm_90": 232448,
+    "sm_100": 232448,
+    "sm_120": 101376,
+    "gfx942": 65536,
+}
+OPTIONS = {
+    "softcap": {"softcap": 30.0},
+    "alibi": {"slopes": torch.ones(1, 8)},
+    "sinks": {"sinks": torch.ones(8)},
+    "dropout": {"dropout": 0.1, "seed": torch.tensor([1])},
+    "deterministic": {"deterministic": True},
+}
+
+
+def pretend(gpu):
+    """From now on a launch only compiles, for `gpu`. Returns the list that the kernels are added to."""
+    target = GPUTarget("hip", gpu, 64) if gpu.startswith("gfx") else GPUTarget("cuda", int(gpu[3:]), 32)
+    properties = {"max_shared_mem": SHARED_BYTES[gpu], "multiprocessor_count": 132}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+            utils=SimpleNamespace(get_device_properties=lambda device: properties),
+        )
+    )
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        if kernel not in compiled:
+            compiled.append(kernel)
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def launch(backend, case, tokens=256, mask=None):
+    """Both passes of one case, on the CPU's memory."""
+    sizes, *words = case.split("/")
+    dims = [int(n) for n in sizes.split("-")]
+    dtype = next((getattr(torch, word) for word in words if "float" in word), torch.bfloat16)
+    scoring = Scoring(0.1, **{k: v for word in words if "float" not in word for k, v in OPTIONS[word].items()})
+    q, k, v = (torch.zeros(1, tokens, *s, dtype=dtype) for s in ((8, dims[0]), (2, dims[0]), (2, dims[-1])))
+    plan = LocalPlan(mask or Mask(causal=True), 1, tokens, tokens, q.device)
+    result = plan.forward(q, k, v, scoring, backend)
+    plan.backward(q, k, v, result, result.out, None, scoring, backend)
+
+
+def disassemble(kernel, flag):
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        env = {"PATH": os.path.dirname(tools.nvdisasm.path)}
+        return subprocess.check_output([tools.cuobjdump.path, flag, cubin.name], env=env, text=True)
+
+
+def hot_loops(kernel):
+    """The commonest instructions of each tight loop that has a matrix product."""
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?(\w+)(.*?);", disassemble(kernel, "-sass"))
+    for end, op, operands in code:
+        if op == "BRA" and (start := re.search(r"0x([0-9a-f]+)", operands)):
+            loop = range(int(start.group(1), 16), int(end, 16) + 1)
+            ops = collections.Counter(op for at, op, _ in code if int(at, 16) in loop)
+            if ops["HGMMA"] + ops["QGMMA"] + ops["HMMA"] and ops["BRA"] < 12:
+                common = " ".join(f"{n} {op}" for op, n in ops.most_common(12))
+                yield f"{ops.total()}, {ops['LDL'] + ops['STL']} spilling: {common}"
+
+
+def describe(kernel, loops):
+    facts = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+    facts["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
+    if "cubin" in kernel.asm:
+        facts["spilled"] = int(re.search(r"STACK:(\d+)", disassemble(kernel, "-res-usage")).group(1))
+    return {**facts, "loops": list(hot_loops(kernel))} if loops else facts
+
+
+if __name__ == "__main__":
+    name, gpu, *cases = (word for word in sys.argv[1:] if word != "--loops")
+    kernels = pretend(gpu)
+    for case in cases:
+        launch(importlib.import_module(f"ringflash.kernels.{name}"), case)
+        for kernel in kernels:
+            print(json.dumps({"case": case, **describe(kernel, "--loops" in sys.argv)}), flush=True)
+        kernels.clear()
