@@ -126,11 +126,12 @@ def _without_none(hint: Any) -> Any:
 
 
 def _field_docs(options: type) -> dict[str, str]:
-    """The string below each field."""
-    [definition] = ast.parse(inspect.getsource(options)).body
-    assert isinstance(definition, ast.ClassDef)
+    """The string below each field, inherited ones too."""
+    source = "".join(inspect.getsource(kind) for kind in reversed(options.__mro__[:-1]))
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
+        for definition in ast.parse(source).body
+        if isinstance(definition, ast.ClassDef)
         for field, below in pairwise(definition.body)
         if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
     }

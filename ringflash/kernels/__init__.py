@@ -1,5 +1,5 @@
 """One block of queries against one block of keys, on three back ends."""
 
-from ringflash.kernels.choice import BACKENDS, choose_backend
+from ringflash.kernels.choice import BACKENDS, choose_backend, refusal
 
-__all__ = ["BACKENDS", "choose_backend"]
+__all__ = ["BACKENDS", "choose_backend", "refusal"]

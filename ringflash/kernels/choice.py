@@ -1,13 +1,93 @@
 """Which back end runs a call."""
 
+import functools
+import importlib
+import warnings
+from typing import cast
+
+import torch
 from torch import Tensor
 
-from ringflash.kernels import eager
-from ringflash.kernels.contract import Backend
+from ringflash.kernels.contract import Backend, Scoring
+from ringflash.kernels.local import LocalPlan
+from ringflash.masks import Mask
 
-BACKENDS = ("eager",)
+BACKENDS = ("hopper", "portable", "eager")  # fastest first
+RUN_ON_HOPPER = ("3.6.0",)  # the Triton versions under which the `hopper` kernels have passed their tests
 
 
 def choose_backend(q: Tensor, v: Tensor, name: str | None = None) -> Backend:
     """The back end called `name`, or the fastest that takes these inputs."""
-    return eager
+    if name is None:
+        names = BACKENDS if q.is_cuda else ("eager",)
+        return _load(next(name for name in names if refusal(name, q, v, chosen=False) is None))
+    if (reason := refusal(name, q, v)) is not None:
+        raise ValueError(f"The {name} back end cannot run this call: {reason}.")
+    return _load(name)
+
+
+def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
+    """Why this back end cannot take these inputs, if it cannot. Unless `chosen`, a fault also warns."""
+    if (fault := _import_fault(name)) is None:
+        if (reason := _load(name).refusal(q, v)) is not None or name != "hopper":
+            return reason
+        fault = _hopper_fault(q.device, q.dtype, q.shape[3], v.shape[3])
+    if fault is not None and not chosen:
+        _warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
+    return fault
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"ringflash.kernels.{name}"))
+
+
+@functools.cache
+def _import_fault(name: str) -> str | None:
+    try:
+        _load(name)
+    except Exception as error:  # Gluon is experimental: a new Triton may break it in any way
+        return f"it cannot be imported ({_summary(error)})"
+    return None
+
+
+@functools.cache
+def _hopper_fault(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> str | None:
+    """Under a Triton that we have not run, `hopper` must first agree with `portable` on a small input."""
+    version = importlib.import_module("triton").__version__
+    if version in RUN_ON_HOPPER:
+        return None
+    want = _trial(_load("portable"), device, dtype, dim, value_dim)
+    try:
+        got = _trial(_load("hopper"), device, dtype, dim, value_dim)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it fails under Triton {version} ({_summary(error)})"
+    agree = all((a - b).norm() <= 0.02 * b.norm() for a, b in zip(got, want, strict=True))
+    return None if agree else f"its results are wrong under Triton {version}"
+
+
+def _trial(
+    backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int
+) -> list[Tensor]:
+    tokens, generator = 601, torch.Generator(device).manual_seed(0)
+    q, k, v, dout = (
+        torch.randn(1, tokens, *shape, generator=generator, device=device, dtype=dtype)
+        for shape in ((4, dim), (2, dim), (2, value_dim), (4, value_dim))
+    )
+    plan, scoring = (
+        LocalPlan(Mask(True, documents=((70, 531),)), 1, tokens, tokens, device),
+        Scoring(dim**-0.5),
+    )
+    result = plan.forward(q, k, v, scoring, backend)
+    return [x.float() for x in (*result, *plan.backward(q, k, v, result, dout, None, scoring, backend)[:3])]
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

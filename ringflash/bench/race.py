@@ -1,0 +1,56 @@
+"""Timing several ways of doing one thing, so that all meet the same clocks and temperature."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Run = Callable[[], object]
+
+
+def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> dict[str, float]:
+    """Each entrant's median seconds a call, over interleaved rounds of about `seconds` each.
+
+    Calls run back to back, so a time is the host's or the device's, whichever is longer. The caller
+    has already run each entrant once, to compile it and to check its result.
+    """
+    first = {name: _time(run, 1) for name, run in entrants.items()}
+    times = {name: [once] if once > seconds else [] for name, once in first.items()}
+    for turn in range(rounds):
+        for name, run in entrants.items():
+            if len(times[name]) == turn:
+                times[name].append(_time(run, math.ceil(seconds / (times[name] or [first[name]])[-1])))
+    return {name: statistics.median(seen) for name, seen in times.items()}
+
+
+def peak_bytes(run: Run) -> int:
+    """The most GPU memory that `run` takes beyond what is taken already."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def graphed(run: Run) -> Run:
+    """`run`, captured in a CUDA graph."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def _time(run: Run, calls: int) -> float:
+    _synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    _synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
