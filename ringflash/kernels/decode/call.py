@@ -1,16 +1,16 @@
 """`decode`: the choice of back end, and the custom operators that torch.compile sees."""
 
 import functools
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringflash.checks import flag
+from ringflash.kernels.choice import refusal
 from ringflash.kernels.decode import eager
 from ringflash.kernels.decode.arguments import Cache, Rotary, Window, checked_step
-from ringflash.kernels.decode.step import Step
+from ringflash.kernels.decode.step import FP8, Step
 
 
 def decode(
@@ -87,20 +87,30 @@ def wants_gradient(step: Step) -> bool:
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     step, backend = Step(*arguments[:-1]), arguments[-1]
     nothing_to_read = not (step.q.numel() and step.capacity)
-    if backend == "eager" or nothing_to_read or not (backend or (step.q.is_cuda and _has_triton())):
+    if backend == "eager" or nothing_to_read or not (backend or step.q.is_cuda):
         return eager.run(step)
-    if not _has_triton():
-        raise ValueError("The portable back end needs Triton, which is not installed. Use backend='eager'.")
-    from ringflash.kernels.decode import portable
+    if (reason := _refusal(step, chosen=backend is not None)) is None:
+        from ringflash.kernels.decode import portable
 
-    if (objection := portable.objection(step)) and backend:
-        raise ValueError(f"The portable back end cannot decode this: {objection}. Use backend='eager'.")
-    return eager.run(step) if objection else portable.run(step)
+        return portable.run(step)
+    if backend is not None:
+        raise ValueError(f"The portable back end cannot run this call: {reason}.")
+    return eager.run(step)
+
+
+def _refusal(step: Step, chosen: bool) -> str | None:
+    """Why the Triton kernels cannot run the step, if they cannot."""
+    if step.keys.dtype == FP8 and step.q.is_cuda and not has_fp8(step.q.device):
+        return "it needs an Ada GPU or later for an FP8 cache"
+    return refusal("portable", step.q, step.values, chosen)
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def has_fp8(device: torch.device) -> bool:
+    """Whether the kernels can read an FP8 cache on this device."""
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+    )
 
 
 def _operator(name: str, written: tuple[str, ...]) -> Any:

@@ -4,17 +4,15 @@ import functools
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from ringflash.kernels.decode import kernels
 from ringflash.kernels.decode.step import FP8, MAX_SPLITS, Step
-
-MAX_DIM = 256
+from ringflash.kernels.target import current_target
 
 
 class Tiles(NamedTuple):
-    """How the attending kernel is cut, for heads of 128 dims."""
+    """How the attending kernel is cut."""
 
     slots: int  # Keys per iteration.
     warps: int
@@ -22,8 +20,8 @@ class Tiles(NamedTuple):
     residents: int  # Programs to start per multiprocessor.
 
 
-# By query rows per tile, and bytes per cached number.
-TILES = {
+# For heads of 128 dims, by query rows per tile and bytes per cached number.
+_TILES = {
     (16, 1): Tiles(128, 4, 3, 2),
     (32, 1): Tiles(128, 4, 3, 2),
     (64, 1): Tiles(64, 4, 3, 2),
@@ -34,73 +32,103 @@ TILES = {
 }
 
 
-class Gpu(NamedTuple):
-    """What the choice of tiles depends on."""
-
-    processors: int
-    shared_memory: int
-    chains: bool  # Whether a kernel can be launched while the one before it ends.
-    has_fp8: bool
-
-
-@functools.cache
-def describe(device: torch.device) -> Gpu:
-    """The properties of a device. Triton's interpreter stands for a small one."""
-    if device.type != "cuda":
-        return Gpu(processors=2, shared_memory=99 * 1024, chains=False, has_fp8=True)
-    gpu = torch.cuda.get_device_properties(device)
-    nvidia = (gpu.major, gpu.minor) if torch.version.hip is None else (0, 0)
-    shared = getattr(gpu, "shared_memory_per_block_optin", 64 * 1024)
-    return Gpu(gpu.multi_processor_count, shared, nvidia >= (9, 0), nvidia >= (8, 9))
+def tiles_for(step: Step) -> Tiles:
+    """The tiles for this step on the current GPU."""
+    width = _width(step)
+    tiles = _TILES[_row_tile(step), 4 if step.q.dtype == torch.float32 else step.keys.itemsize]
+    shrink = (2 if width > 128 else 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
+    return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
 
 
-def objection(step: Step) -> str | None:
-    """Why these kernels cannot run the step, if they cannot."""
-    q = step.q
-    if not q.is_cuda and not triton.knobs.runtime.interpret:
-        return f"the tensors are on {q.device}, where it needs TRITON_INTERPRET=1"
-    if q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
-        return "Triton's interpreter cannot compute in bfloat16"
-    if (dim := max(q.shape[3], step.values.shape[3])) > MAX_DIM:
-        return f"heads of {dim} dims are larger than its limit of {MAX_DIM}"
-    if step.keys.dtype == FP8 and not describe(q.device).has_fp8:
-        return "this GPU has no FP8"
-    return None
+def run(step: Step, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
+    """Append the new tokens, and return the output and the log-sum-exp."""
+    with torch.cuda.device_of(step.q):
+        tiles = tiles or tiles_for(step)
+        shape = _shape(step, tiles)
+        programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step), shape.row_tile)
+        most = step.splits or _filling_splits(programs, current_target().processors * tiles.residents)
+        splits = step.splits or max(1, min(most, _longest(step) // (MIN_TILES * tiles.slots)))
+        out, lse = step.empty_results()
+        parts = (lse, lse) if splits == 1 else tuple(lse.new_empty(x.numel() * splits) for x in (out, lse))
+        _attend(step, shape, tiles, (programs, splits), (out, lse, *parts))
+        if splits > 1:
+            _merge(shape, splits, most, (*parts, out, lse))
+    return out, lse
 
 
-def _tile(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+MIN_TILES = 2
+MERGE_SIZE = 4096
+CHAIN = True
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def _attend(
+    step: Step, shape: kernels.Shape, tiles: Tiles, grid: tuple[int, int], results: tuple[Tensor, ...]
+) -> None:
+    # Page numbers are fetched as far ahead of the keys as the keys are of their use.
+    stages = 2 * tiles.stages - 1 if shape.page else tiles.stages
+    kernels.attend[grid](
+        _strided(step.q), _strided(step.keys), _strided(step.values), _strided(_in_pairs(step.values)),
+        _strided(step.key_scale), _strided(step.value_scale),
+        _pair(step.new_keys, step.new_values), _pair(step.cos, step.sin),
+        step.table, *((0, 0) if step.table is None else step.table.stride()),
+        _strided(step.lengths), _strided(step.starts), _pair(step.query_positions, step.key_positions),
+        step.length, step.added, step.q.shape[1], step.keys.shape[2], step.capacity, len(step.keys),
+        0 if step.cos is None else len(step.cos),
+        step.before, step.after, int(step.consecutive),
+        step.scale, step.softcap, _strided(step.slopes), _strided(step.sinks),
+        *results, shape, num_warps=tiles.warps, num_stages=stages, **_options(shape),
+    )  # fmt: skip
 
 
-def _choose(step: Step, gpu: Gpu) -> tuple[kernels.Shape, Tiles]:
-    _, queries, heads, key_dim = step.q.shape
+def _merge(shape: kernels.Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
+    batch, heads, queries = results[-1].shape
+    split_tile = _tile(most)  # Not of `splits`: a new length must not compile a new kernel.
+    dim_tile = min(shape.value_tile, max(8, MERGE_SIZE // split_tile))
+    kernels.merge[batch * heads * queries, _ceil_div(shape.value_dim, dim_tile)](
+        *results, splits, queries, heads, shape.value_dim, split_tile, dim_tile, shape.chained,
+        **_options(shape),
+    )  # fmt: skip
+
+
+def _options(shape: kernels.Shape) -> dict[str, bool]:
+    return {"enable_fp_fusion": True, **({"launch_pdl": True} if shape.chained else {})}
+
+
+def _shape(step: Step, tiles: Tiles) -> kernels.Shape:
     _, slots, key_heads, value_dim = step.values.shape
-    group, key_tile, value_tile = heads // key_heads, _tile(key_dim), _tile(value_dim)
-    width = max(key_tile, value_tile)
-    if step.q.dtype == torch.float32:
-        rows, size = 16, 4
-    else:
-        rows, size = min(_tile(queries * group), 64 if width <= 128 else 32), step.keys.itemsize
-    tiles = TILES[rows, size]
-    shrink = (2 if width > 128 else 1) * (2 if gpu.shared_memory < 160 * 1024 else 1)
-    shape = kernels.Shape(
-        group=group,
-        key_dim=key_dim,
+    return kernels.Shape(
+        group=step.q.shape[2] // key_heads,
+        key_dim=step.q.shape[3],
         value_dim=value_dim,
         page=0 if step.table is None or step.table.shape[1] == 1 else slots,
         rotary_dim=0 if step.cos is None else 2 * step.cos.shape[1],
         interleaved=step.interleaved,
-        row_tile=rows,
-        slot_tile=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink),
-        key_tile=key_tile,
-        value_tile=value_tile,
-        chained=gpu.chains,
+        row_tile=_row_tile(step),
+        slot_tile=tiles.slots,
+        key_tile=_tile(step.q.shape[3]),
+        value_tile=_tile(value_dim),
+        chained=CHAIN and current_target().capability >= 90,
     )
-    return shape, tiles
+
+
+def _rows(step: Step) -> int:
+    """The query vectors that share a key head."""
+    return step.q.shape[1] * step.q.shape[2] // step.keys.shape[2]
+
+
+def _width(step: Step) -> int:
+    return _tile(max(step.q.shape[3], step.values.shape[3]))
+
+
+def _row_tile(step: Step) -> int:
+    most = 16 if step.q.dtype == torch.float32 else 64 if _width(step) <= 128 else 32
+    return min(_tile(_rows(step)), most)
+
+
+def _longest(step: Step) -> int:
+    """The most slots that a row reads, as far as the host knows."""
+    filled = step.capacity if step.lengths is not None else step.length + step.added
+    return min(filled, step.before + step.after + step.q.shape[1])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -115,74 +143,28 @@ def _filling_splits(programs: int, room: int) -> int:
     return next((splits for splits in range(1, MAX_SPLITS) if fill(splits) >= 0.85), MAX_SPLITS)
 
 
+PAIRS = True
+
+
+def _in_pairs(values: Tensor) -> Tensor | None:
+    """FP8 values as 16-bit words, where their layout allows: the GPU can transpose those as it loads them."""
+    if not PAIRS or values.dtype != FP8 or values.stride(3) != 1 or values.shape[3] <= 16:
+        return None
+    sizes = (*values.stride()[:3], values.shape[3], values.storage_offset())
+    return None if any(size % 2 for size in sizes) else values.view(torch.int16)
+
+
+def _tile(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def _strided(tensor: Tensor | None) -> tuple[Tensor, tuple[int, ...]] | None:
     return None if tensor is None else (tensor, tensor.stride())
 
 
 def _pair(first: Tensor | None, second: Tensor | None) -> tuple[object, object] | None:
     return None if first is None else (_strided(first), _strided(second))
-
-
-PAIRS = True
-
-
-def _in_pairs(values: Tensor) -> Tensor | None:
-    """FP8 values as 16-bit words, where their layout allows: the GPU can transpose those as it loads them."""
-    *outer, inner = values.stride()
-    sizes = (*outer, values.shape[3], values.storage_offset())
-    if (
-        not PAIRS
-        or values.dtype != FP8
-        or inner != 1
-        or values.shape[3] <= 16
-        or any(size % 2 for size in sizes)
-    ):
-        return None
-    return values.view(torch.int16)
-
-
-def run(step: Step) -> tuple[Tensor, Tensor]:
-    """Append the new tokens, and return the output and the log-sum-exp."""
-    with torch.cuda.device_of(step.q):
-        return _launch(step, describe(step.q.device))
-
-
-def _launch(step: Step, gpu: Gpu) -> tuple[Tensor, Tensor]:
-    shape, tiles = _choose(step, gpu)
-    batch, queries, heads, _ = step.q.shape
-    key_heads, table = step.keys.shape[2], step.table
-    programs = batch * key_heads * _ceil_div(queries * shape.group, shape.row_tile)
-    most = step.splits or _filling_splits(programs, gpu.processors * tiles.residents)
-    longest = step.capacity if step.lengths is not None else step.length + step.added
-    longest = min(longest, step.before + step.after + queries) if step.before < longest else longest
-    splits = step.splits or max(1, min(most, longest // (2 * shape.slot_tile)))
-
-    out, lse = step.empty_results()
-    split_out = split_lse = lse
-    if splits > 1:
-        split_out, split_lse = lse.new_empty(out.numel() * splits), lse.new_empty(lse.numel() * splits)
-    # Page numbers are fetched as far ahead of the keys as the keys are of their use.
-    stages = 2 * tiles.stages - 1 if shape.page else tiles.stages
-    chaining = {"launch_pdl": True} if gpu.chains else {}
-    kernels.attend[programs, splits](
-        _strided(step.q), _strided(step.keys), _strided(step.values), _strided(_in_pairs(step.values)),
-        _strided(step.key_scale), _strided(step.value_scale),
-        _pair(step.new_keys, step.new_values), _pair(step.cos, step.sin),
-        table, *((0, 0) if table is None else table.stride()),
-        _strided(step.lengths), _strided(step.starts),
-        _pair(step.query_positions, step.key_positions),
-        step.length, step.added, queries, key_heads, step.capacity, step.keys.shape[0],
-        0 if step.cos is None else step.cos.shape[0],
-        step.before, step.after, int(step.consecutive),
-        step.scale, step.softcap, _strided(step.slopes), _strided(step.sinks),
-        out, lse, split_out, split_lse, shape,
-        num_warps=tiles.warps, num_stages=stages, **chaining,
-    )  # fmt: skip
-    if splits > 1:
-        split_tile = _tile(most)  # Not of `splits`: a new length must not compile a new kernel.
-        dim_tile = min(shape.value_tile, max(8, 4096 // split_tile))
-        kernels.merge[lse.numel(), _ceil_div(shape.value_dim, dim_tile)](
-            split_out, split_lse, out, lse, splits, queries, heads,
-            shape.value_dim, split_tile, dim_tile, gpu.chains, **chaining,
-        )  # fmt: skip
-    return out, lse
