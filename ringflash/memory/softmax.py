@@ -1,0 +1,38 @@
+"""One tile of logits: its targets' log-probabilities and, in the same memory, their gradient."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def is_fused(like: Tensor) -> bool:
+    """Whether tiles like this tensor take the kernel, which needs no float32 copy of them."""
+    return _HAS_TRITON and like.is_cuda and like.dtype != torch.float64
+
+
+def pick(logits: Tensor, targets: Tensor, softcap: float | None, upstream: Tensor | None) -> Tensor:
+    """Each row's log-probability of its target, or 0 where the target is negative.
+
+    Given the results' gradient `upstream`, it overwrites `logits` with their own gradient.
+    """
+    if is_fused(logits):
+        from ringflash.memory.softmax_kernel import pick_fused
+
+        return pick_fused(logits, targets, softcap, upstream)
+
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    columns, counted = targets.clamp(min=0)[:, None], targets >= 0
+    log_probs = scores.log_softmax(-1)
+    picked = log_probs.gather(1, columns)
+    if upstream is not None:
+        gradient = log_probs.exp_().scatter_(1, columns, picked.expm1())
+        gradient *= torch.where(counted, -upstream, 0)[:, None]
+        if softcap:
+            gradient *= 1 - (scores / softcap).square_()
+        logits.copy_(gradient)
+    return torch.where(counted, picked[:, 0], 0)
