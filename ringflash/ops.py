@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ringflash import timing
 from ringflash.handles import lookup
 from ringflash.kernels import choose_backend
 from ringflash.kernels.contract import Backend, Plan, Result, Scoring
 from ringflash.kernels.local import local_plan
 from ringflash.masks import Mask
-from ringflash.timing import timed
 
 
 class Call(NamedTuple):
@@ -99,9 +99,16 @@ def _traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def _forward_pass(call: Call) -> list[Tensor]:
-    with timed("ringflash.attention.forward"), torch.cuda.device_of(call.q):
+@contextmanager
+def _running(name: str, call: Call) -> Iterator[tuple[Plan, Scoring, Backend]]:
+    with torch.cuda.device_of(call.q):
         plan, scoring, backend = call.resolve()
+        with timing.timed(name, (call, plan, backend)):
+            yield plan, scoring, backend
+
+
+def _forward_pass(call: Call) -> list[Tensor]:
+    with _running(timing.FORWARD, call) as (plan, scoring, backend):
         if call.seed is None:
             return list(plan.forward(call.q, call.k, call.v, scoring, backend))
         seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
@@ -117,8 +124,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
-    with timed("ringflash.attention.backward"), torch.cuda.device_of(call.q):
-        plan, scoring, backend = call.resolve()
+    with _running(timing.BACKWARD, call) as (plan, scoring, backend):
         gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
     return [x for x in gradients if x is not None]
 

@@ -57,6 +57,21 @@ def read_lines(path: StrPath, limit: int) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
+def read_blocks(path: StrPath, size: int) -> Iterator[str]:
+    """The file's text, `size` characters at a time and then up to the end of that line."""
+    line = 1
+    with _open(path) as file:
+        while block := file.read(size) + file.readline(size):
+            _check_decoded(block, path, first_line=line)
+            line += block.count("\n")
+            yield block
+
+
+def is_binary(path: StrPath) -> bool:
+    with _open(path) as file:
+        return "\0" in file.read(4096)
+
+
 def parse_json(text: str, where: str) -> Any:
     """`json.loads`, refusing deep nesting and repeated keys. Errors start with `where`."""
     check_nesting(text, where)
@@ -64,9 +79,7 @@ def parse_json(text: str, where: str) -> Any:
         return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, " if "\n" in text else ""
-        raise ValueError(
-            f"{where}: not valid JSON at {place}column {error.colno} ({error.msg})."
-        ) from None
+        raise ValueError(f"{where}: not valid JSON at {place}column {error.colno} ({error.msg}).") from None
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 

@@ -28,6 +28,7 @@ class Scoring(NamedTuple):
     seed: Tensor | None = None  # one int64 on the device, where there is dropout
     deterministic: bool = False
     first_head: int = 0  # which head of the whole call the first one here is
+    fp8: bool = False  # the forward kernel gets q, k and v as `fp8.pack` makes them
 
     @property
     def gain(self) -> float:
@@ -41,6 +42,7 @@ class Scoring(NamedTuple):
 
 class Queries(NamedTuple):
     q: Tensor
+    dtype: torch.dtype  # of the result
     positions: Tensor | None  # fp32 (padded queries,), for ALiBi
     codes: Tensor | None  # int32 (batch, heads, padded queries), for dropout
 
@@ -101,6 +103,9 @@ class Backend(Protocol):
 
 class Plan(Protocol):
     """How a call's keys reach its queries: all at once, or around a ring."""
+
+    def pairs(self, q: Tensor) -> int:
+        """The unmasked pairs that this process computes for `q`, over all rows and heads."""
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         """The dropout seed to use, given the one that this process drew."""

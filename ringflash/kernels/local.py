@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ringflash.kernels.contract import Backend, Result, Scoring
-from ringflash.kernels.passes import Backward, Forward
+from ringflash.kernels.passes import Backward, Forward, pack
 from ringflash.masks import Mask, live_tokens, scrub
 
 
@@ -21,6 +21,10 @@ class LocalPlan:
         parts = mask.parts(queries, keys)
         self._masks = [part.block(None, keys, device) for part in parts]
         self._live = live_tokens(parts, keys).on(device)
+        self._pairs = sum(int(part.lengths().sum()) * (batch // len(part.lo)) for part in parts if batch)
+
+    def pairs(self, q: Tensor) -> int:
+        return self._pairs * q.shape[2]
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         return seed
@@ -28,9 +32,7 @@ class LocalPlan:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
         q_positions, k_positions = _positions(q, k, scoring)
         forward = Forward(backend, scrub(q, self._live.queries), v.shape[3], scoring, q_positions)
-        forward.fold(
-            scrub(k, self._live.keys), scrub(v, self._live.keys), self._masks, k_positions, last=True
-        )
+        forward.fold(*self._block(k, v, scoring), self._masks, k_positions, last=True)
         return forward.result()
 
     def backward(
@@ -48,10 +50,13 @@ class LocalPlan:
         q, dout = scrub(q, self._live.queries), scrub(dout, self._live.queries)
         backward = Backward(backend, q, result, dout, dlse, scoring, q_positions)
         dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
-        backward.add(scrub(k, self._live.keys), scrub(v, self._live.keys), self._masks, k_positions, dk, dv)
+        backward.add(*self._block(k, v, scoring), self._masks, k_positions, dk, dv)
         dk, dv = dk.to(k.dtype), dv.to(v.dtype)
         dq, dsinks = backward.result()
         return dq, dk, dv, dsinks
+
+    def _block(self, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        return pack(scrub(k, self._live.keys), scrub(v, self._live.keys), scoring)
 
 
 _recent = functools.lru_cache(maxsize=32)(LocalPlan)
