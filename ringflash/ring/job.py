@@ -24,6 +24,15 @@ def join(timeout: float = 600) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def start_alone(device: torch.device) -> None:
+    """Outside torchrun, give a framework that needs torch.distributed a world of one."""
+    if not dist.is_initialized():
+        _prefer_loopback()
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+
+
 def sharing_gpus() -> bool:
     """Whether this node runs more ranks than it has GPUs, so that ranks take turns on them."""
     return torch.cuda.is_available() and _local_ranks() > torch.cuda.device_count()
@@ -31,8 +40,8 @@ def sharing_gpus() -> bool:
 
 def _start(timeout: float) -> None:
     one_node = _local_ranks() == int(os.environ["WORLD_SIZE"])
-    if one_node and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if one_node:
+        _prefer_loopback()
     if sharing_gpus():
         _let_nccl_share(one_node)
     if torch.cuda.is_available():
@@ -49,6 +58,11 @@ def _start(timeout: float) -> None:
     )
     assert dist.group.WORLD is not None
     dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+
+
+def _prefer_loopback() -> None:
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def _attempt(store: dist.Store, rank: int, size: int) -> int:
