@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ringflash import textfiles
 from ringflash.cli import launch
+from ringflash.ring.errors import RingFaultError
 
 
 class Command(NamedTuple):
@@ -24,10 +25,12 @@ COMMANDS = {
     "train": Command("ringflash.training.command", "Train or fine-tune a model.", True),
     "generate": Command("ringflash.integrations.hf.generate", "Continue a long prompt."),
     "plan": Command("ringflash.bench.plan", "Predict a job's work, traffic and memory."),
+    "doctor": Command("ringflash.doctor.command", "Check the versions, GPUs, kernels and links."),
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),
+    "bench monitor": Command("ringflash.bench.monitor", "Time what monitoring costs."),
 }
 
 
@@ -35,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` name, and report a fault in the input as one line."""
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, RingFaultError) as error:
         launch.fail(str(error) or type(error).__name__)
     except ModuleNotFoundError as error:
         launch.fail(f'{error}. The commands need: pip install "ringflash[train]"')
