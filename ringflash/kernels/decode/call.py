@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringflash.checks import flag
 from ringflash.kernels.choice import refusal
-from ringflash.kernels.decode import eager
+from ringflash.kernels.decode import eager, prefill
 from ringflash.kernels.decode.arguments import Cache, Rotary, Window, checked_step
 from ringflash.kernels.decode.step import FP8, Step
 
@@ -33,7 +33,10 @@ def decode(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Attention of a few queries a row over a cache. It never waits for the GPU, and has no backward.
+    """Attention of a few queries a row over a cache. It has no backward.
+
+    With fewer than 128 queries a row, or in a CUDA graph, it never waits for the GPU. More queries go
+    to the training kernels, for which `lengths` and `starts` are read on the host.
 
     Args:
         q: (batch, queries, heads, dim). The last query stands at the row's last filled slot.
@@ -87,6 +90,8 @@ def wants_gradient(step: Step) -> bool:
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     step, backend = Step(*arguments[:-1]), arguments[-1]
     nothing_to_read = not (step.q.numel() and step.capacity)
+    if prefill.suits(step) and not nothing_to_read:
+        return prefill.run(step, backend)
     if backend == "eager" or nothing_to_read or not (backend or step.q.is_cuda):
         return eager.run(step)
     if (reason := _refusal(step, chosen=backend is not None)) is None:

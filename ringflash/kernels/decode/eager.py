@@ -59,9 +59,7 @@ def extent(step: Step) -> tuple[Tensor, Tensor, Tensor]:
         length = torch.full((len(step.q), 1), step.length, device=step.q.device)
     else:
         length = step.lengths[:, None].long()
-    sound = (length >= 0) & (length <= step.capacity - step.added)
-    if step.cos is not None:
-        sound &= length <= len(step.cos) - step.turns
+    sound = (length >= 0) & (length <= step.room)
     return length * sound, (length + step.added) * sound, sound
 
 

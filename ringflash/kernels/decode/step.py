@@ -64,6 +64,12 @@ class Step(NamedTuple):
         """How many rows of the rotary table a row of the batch uses."""
         return max(self.added, self.q.shape[1] if self.consecutive else 1)
 
+    @property
+    def room(self) -> int:
+        """The greatest length that a row may have before the step."""
+        in_cache = self.capacity - self.added
+        return in_cache if self.cos is None else min(in_cache, len(self.cos) - self.turns)
+
     def empty_results(self) -> tuple[Tensor, Tensor]:
         """Room for the output and the log-sum-exp."""
         batch, queries, heads, _ = self.q.shape

@@ -91,3 +91,14 @@ def assert_rows_match(out, lse, q, keys, values, *, before=None, after=None, ali
 def same(a, b):
     """Equal, NaN included."""
     return torch.equal(a.float().nan_to_num(1e30), b.float().nan_to_num(1e30))
+
+
+def guarded(pages, slots):
+    """Keys and values with a margin on every side, and the memory that holds all of it."""
+    memory = torch.randn(2, pages + 2, slots + 32, 2, 64, device=DEVICE).to(HALF)
+    return memory, memory[:, 1:-1, 16:-16]
+
+
+def new_tokens(batch, tokens):
+    q, keys, values = sequences([tokens] * batch, tokens)
+    return q, (torch.stack(keys), torch.stack(values))

@@ -5,21 +5,10 @@ import torch
 
 from ringflash.kernels.decode import Cache, Rotary, decode
 from tests.kernels.decode import caches
-from tests.kernels.decode.caches import FP8, assert_rows_match, integers, same, sequences
+from tests.kernels.decode.caches import FP8, assert_rows_match, guarded, integers, new_tokens, same, sequences
 from tests.reference import DEVICE, GPU, HALF
 
 each_backend = pytest.mark.parametrize("backend", ["eager", "portable"])
-
-
-def guarded(pages, slots):
-    """Keys and values with a margin on every side, and the memory that holds all of it."""
-    memory = torch.randn(2, pages + 2, slots + 32, 2, 64, device=DEVICE).to(HALF)
-    return memory, memory[:, 1:-1, 16:-16]
-
-
-def new_tokens(batch, tokens):
-    q, keys, values = sequences([tokens] * batch, tokens)
-    return q, (torch.stack(keys), torch.stack(values))
 
 
 @each_backend
