@@ -1,6 +1,21 @@
 """Exact attention for training at 32K to 1M tokens."""
 
+from ringflash.compat import flash_attn_func
 from ringflash.functional import attention, merge
+from ringflash.kernels.decode import Cache, Rotary, decode
+from ringflash.ring import Layout, Ring, RingFaultError, RingMismatchError
 from ringflash.spans import Spans
 
-__all__ = ["Spans", "attention", "merge"]
+__all__ = [
+    "Cache",
+    "Layout",
+    "Ring",
+    "RingFaultError",
+    "RingMismatchError",
+    "Rotary",
+    "Spans",
+    "attention",
+    "decode",
+    "flash_attn_func",
+    "merge",
+]
