@@ -1,0 +1,61 @@
+"""Every private or version-dependent name of DeepSpeed that ringflash uses."""
+
+from typing import Any
+
+import deepspeed
+from deepspeed.runtime import constants
+from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.offload_config import (
+    DeepSpeedZeroOffloadOptimizerConfig,
+    DeepSpeedZeroOffloadParamConfig,
+)
+
+# DeepSpeed ignores a top-level key that it does not know, and keeps no list of those it does.
+_SECTIONS = """
+    activation_checkpointing aio amp autotuning bf16 bfloat16 checkpoint comet comms_logger compile
+    compression_training csv_monitor curriculum_learning data_efficiency data_parallel_size data_types
+    datastates deterministic eigenvalue elasticity expert_parallel flops_profiler fp16 graph_harvesting
+    hybrid_engine nebula optimizer pipeline progressive_layer_drop quantization quantize_training scheduler
+    sequence_parallel_size sparse_attention sparse_gradients tensor_parallel tensorboard timers
+    torch_autocast wandb weight_quantization zero_optimization
+"""
+# Each of its other settings has a constant for its key and another for its default.
+_SETTINGS = {
+    key
+    for name, key in vars(constants).items()
+    if isinstance(key, str) and hasattr(constants, f"{name}_DEFAULT") and "_" in key
+}
+TOP_LEVEL_KEYS = sorted({*_SECTIONS.split(), *_SETTINGS, constants.USE_DATA_BEFORE_EXPERT_PARALLEL})
+
+
+def _keys(section: Any) -> list[str]:
+    return [key for name, field in section.model_fields.items() for key in (name, field.alias) if key]
+
+
+SECTION_KEYS = {
+    "bf16": _keys(DeepSpeedBF16Config),
+    "fp16": _keys(DeepSpeedFP16Config),
+    "optimizer": ["type", "params", "legacy_fusion"],
+    "scheduler": ["type", "params"],
+    "zero_optimization": _keys(DeepSpeedZeroConfig),
+    "zero_optimization.offload_optimizer": _keys(DeepSpeedZeroOffloadOptimizerConfig),
+    "zero_optimization.offload_param": _keys(DeepSpeedZeroOffloadParamConfig),
+}
+
+# Where "auto" is one of DeepSpeed's own values.
+OWN_AUTO = (
+    "data_types.keep_in_fp32_modules",
+    "pipeline.stages",
+    "zero_optimization.zenflow.select_interval",
+    "zero_optimization.zenflow.select_strategy",
+    "zero_optimization.zenflow.update_interval",
+)
+
+
+def avoid_compiling(settings: dict[str, Any]) -> None:
+    """On CPU, use PyTorch's Adam and collectives: DeepSpeed's own take a compiler and a minute each."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    optimizer = settings.get("optimizer") or {}
+    if str(optimizer.get("type")).lower() in ("adam", "adamw"):
+        optimizer.setdefault("params", {}).setdefault("torch_adam", True)

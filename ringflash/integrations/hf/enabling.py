@@ -1,0 +1,92 @@
+"""`enable`: the few things that are changed on a model."""
+
+from functools import partial
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ringflash.checks import flag
+from ringflash.integrations.hf import attention, families, generation, internals, rope, tokenwise
+from ringflash.integrations.hf.calls import decoder_forward
+from ringflash.integrations.hf.loss import model_forward
+from ringflash.integrations.hf.modules import (
+    layers,
+    override,
+    remove_overrides,
+    transformer_in,
+    unshare_config,
+)
+from ringflash.kernels import BACKENDS
+from ringflash.memory.checkpoint import Checkpoint
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def enable(
+    model: Model,
+    *,
+    tiled_loss: bool = True,
+    tiled_mlp: bool = False,
+    checkpointing: bool = False,
+    offload: bool = False,
+    backend: str | None = None,
+    allow_untested: bool = False,
+) -> Model:
+    """Make a Transformers model use ringflash, in place, and accept `ring.shard`'s shards.
+
+    Call it before an engine wraps the model. No weight changes, and no option changes a gradient.
+    A second call replaces the options of the first.
+
+    Args:
+        model: a causal language model or its base model, with or without PEFT adapters.
+        tiled_loss: given labels, return the loss and no logits, never holding them all.
+        tiled_mlp: compute MLPs a tile of tokens at a time, and again in backward.
+        checkpointing: keep only each layer's input and its attention's output for backward.
+        offload: keep those in pinned host memory. It needs `checkpointing`.
+        backend: "hopper", "portable" or "eager". The default is the fastest that fits.
+        allow_untested: accept a model that is known neither to be exact nor to be wrong.
+    """
+    core = transformer_in(model)
+    _check_options(checkpointing, offload, backend)
+    families.check(core, flag("allow_untested", allow_untested))
+    decoder = core.get_decoder()
+    mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
+    twins = rope.twins_for(decoder)
+    forward = partial(model_forward, flag("tiled_loss", tiled_loss))
+    _set_checkpointing(core, checkpointing, offload)  # The last step that can refuse.
+
+    remove_overrides(core)
+    unshare_config(core)
+    attention.use(core, attention.NAMES[backend])
+    rope.install(twins)
+    unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
+    for module in mlps + unfused if tiled_mlp else ():
+        tokenwise.tile(module)
+    override(decoder, "forward", decoder_forward)
+    if core.can_generate():
+        override(core, "forward", forward)
+        generation.install(core)
+        vars(core)["ringflash_enabled"] = True
+    return model
+
+
+def _check_options(checkpointing: bool, offload: bool, backend: str | None) -> None:
+    if flag("offload", offload) > flag("checkpointing", checkpointing):
+        raise ValueError("offload=True moves checkpoints to the host, so it needs checkpointing=True too.")
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}.")
+
+
+def _set_checkpointing(model: PreTrainedModel, checkpointing: bool, offload: bool) -> None:
+    if checkpointing and not layers(model):
+        raise ValueError(f"{type(model).__name__} has no layers that Transformers can checkpoint.")
+    if checkpointing:
+        internals.set_checkpointing(model.get_decoder(), Checkpoint(offload))
+    elif is_checkpointed(model):
+        internals.set_checkpointing(model.get_decoder(), None)
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """Whether `enable` has set up checkpointing, as opposed to Transformers or nobody."""
+    return any(isinstance(internals.checkpointing_of(layer), Checkpoint) for layer in layers(model))

@@ -1,0 +1,80 @@
+"""Every private or version-dependent name of Transformers that ringflash uses."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel, masking_utils
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+CACHE_NAMES = ("cache", "past_key_values")  # the argument's new name and its old one
+CACHE = next(field.name for field in fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
+
+
+def cache_in(arguments: dict[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def attention_name(model: PreTrainedModel) -> str:
+    return model.config.get_text_config()._attn_implementation
+
+
+def attention_is_replaceable(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def has_own_loss(model: PreTrainedModel) -> bool:
+    return "_loss_function" in vars(model)
+
+
+def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any] | None) -> None:
+    """Have every layer called as `function(layer, *inputs)` in training, or, with None, plainly."""
+    model._set_gradient_checkpointing(enable=function is not None, gradient_checkpointing_func=function)
+
+
+def checkpointing_of(layer: nn.Module) -> Any:
+    return getattr(layer, "_gradient_checkpointing_func", None)
+
+
+def turn_off_checkpointing(training_arguments: Any) -> None:
+    for name in ("activation_checkpointing", "gradient_checkpointing"):  # the new name and the old
+        if hasattr(training_arguments, name):
+            setattr(training_arguments, name, False)
+
+
+def set_deepspeed_batch(held: Any, size: int) -> None:
+    """Change the batch size in Trainer's DeepSpeed config, and withdraw its complaint about the old one."""
+    held.config["train_batch_size"] = size
+    held.mismatches[:] = [line for line in held.mismatches if "ds train_batch_size=" not in line]
+
+
+def forget_preparation(model: nn.Module) -> None:
+    """Accelerate prepares a model only once: after an evaluation, training would get no DDP wrapper."""
+    vars(model).pop("_is_accelerate_prepared", None)
+    if "_original_forward" in vars(model):
+        model.forward = vars(model).pop("_original_forward")
+
+
+def gather_as_one(module: nn.Module) -> None:
+    """Make ZeRO 3 gather all of a module's weights when it is entered, and none inside it.
+
+    This is `deepspeed.utils.set_z3_leaf_module`, without needing DeepSpeed to be installed.
+    """
+    vars(module)["_z3_leaf"] = True
+
+
+def is_plain_mask(function: Callable[..., Any], window: int | None) -> bool:
+    """Whether a mask function says "causal, within this window" and nothing else."""
+    if window is None:
+        return function is masking_utils.causal_mask_function
+    return _structure(function) == _structure(masking_utils.sliding_window_causal_mask_function(window))
+
+
+def _structure(value: Any) -> Any:
+    if isinstance(value, FunctionType):
+        return value.__code__, [_structure(cell.cell_contents) for cell in value.__closure__ or ()]
+    if isinstance(value, tuple):
+        return [_structure(item) for item in value]
+    return value if isinstance(value, int) else id(value)

@@ -1,0 +1,78 @@
+"""Finding a model's parts, and replacing a method on one instance."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def transformer_in(model: nn.Module) -> PreTrainedModel:
+    """The Transformers model itself, inside any wrappers such as PEFT's, DDP or an engine."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    """The model's decoder layers, first to last: the units to give FSDP2's `fully_shard`."""
+    decoder = transformer_in(model).get_decoder()
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def unshare_config(model: PreTrainedModel) -> None:
+    """Give the model a config of its own. Attention is set there, and other models may hold the same."""
+    copies: dict[int, Any] = {}
+    originals = {module: module.config for module in model.modules() if "config" in vars(module)}
+    for module, config in originals.items():
+        module.config = copy.deepcopy(config, copies)
+
+
+class _Override(partial):
+    """Unlike a closure, a partial follows its module through `copy.deepcopy` and pickling."""
+
+
+def override(module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+    """Make `module.method(...)` call `function(module, stock_method, ...)`.
+
+    Hooks, parameters and the signature stay as they are, so engines and Trainer notice nothing.
+    """
+    stock = getattr(module, method)
+    setattr(module, method, update_wrapper(_Override(function, module, stock), stock, updated=()))
+
+
+def remove_overrides(model: nn.Module) -> None:
+    for module in model.modules():
+        for method, value in list(vars(module).items()):
+            while isinstance(value, _Override):
+                value = vars(module)[method] = value.args[-1]
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Run `forward` between the module's hooks, which is where engines gather its weights."""
+    earlier = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier is not None:
+            module.forward = earlier
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

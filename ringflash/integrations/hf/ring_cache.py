@@ -1,0 +1,138 @@
+"""A key/value cache shared by a ring: token `t` lives on rank `t % size`.
+
+The prompt runs as a striped ring. After it every rank runs every new token, attends to its own
+share of the cache, and the ranks exchange their partial results, once a layer.
+"""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+import ringflash
+from ringflash.integrations.hf.masks import Mask, Rows, Sharded, decode
+from ringflash.ring import Ring
+
+_ROOM = 1024  # slots added whenever a share is full
+_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+
+
+def _held(tokens: Any, ring: Ring) -> Any:
+    """How many of the first `tokens` tokens this rank holds."""
+    return (tokens + ring.size - 1 - ring.rank) // ring.size
+
+
+class RingCache(Cache):
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(layer_class_to_replicate=_Share)
+        self.ring = ring
+        self._tokens = 0
+        self._arriving = 0
+        self._mine = slice(None)  # which of the keys that the layers are given this rank keeps
+
+    def step(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """This rank's version of the arguments of one forward call."""
+        positions = arguments["position_ids"]
+        self._tokens, self._arriving = self.get_seq_length(), positions.shape[1]
+        rows = Rows(arguments.get("attention_mask"))
+        if not rows.only_left_padded:
+            raise ValueError(
+                "Across a ring, prompts must be padded on the left only. Set padding_side='left'."
+            )
+        if self._tokens or self._arriving < self.ring.size:
+            self._mine = slice((self.ring.rank - self._tokens) % self.ring.size, None, self.ring.size)
+            return arguments | {"attention_mask": _Spread(self.ring, rows, self._tokens, self._arriving)}
+        self._mine = slice(None)
+        layout = self.ring.layout(self._arriving, strategy="striped")
+        shards = {
+            name: layout.shard(arguments[name]) for name in _PER_TOKEN if arguments.get(name) is not None
+        }
+        mask = Sharded(layout, int(positions.max()), _after_padding(rows, self._arriving))
+        return arguments | shards | {"attention_mask": mask}
+
+    def last_logits(self, logits: Tensor) -> Tensor:
+        """The last token's logits, the same on every rank to the bit, so that all choose alike."""
+        parts = self.ring.link.all_gather(logits[:, -1:].contiguous(), "share the logits")
+        return parts[(self._tokens + self._arriving - 1) % self.ring.size]
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        keys, values = key_states[:, :, self._mine], value_states[:, :, self._mine]
+        held = super().update(keys, values, layer_idx)
+        self.layers[layer_idx].tokens += self._arriving
+        return held
+
+
+class _Share(DynamicLayer):
+    """One layer's keys and values on this rank, with room to grow: appending copies nothing."""
+
+    is_croppable = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = 0  # on all ranks
+        self.held = 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
+            self.is_initialized = True
+        start, self.held = self.held, self.held + key_states.shape[2]
+        if self.held > self.keys.shape[2]:
+            grow = partial(torch.nn.functional.pad, pad=(0, 0, 0, self.held - self.keys.shape[2] + _ROOM))
+            self.keys, self.values = grow(self.keys), grow(self.values)
+        self.keys[:, :, start : self.held] = key_states
+        self.values[:, :, start : self.held] = value_states
+        return self.keys[:, :, : self.held], self.values[:, :, : self.held]
+
+    def get_seq_length(self) -> int:
+        return self.tokens
+
+    def crop(self, tokens_to_remove: int) -> None:
+        raise ValueError(
+            "A ring's cache cannot drop tokens, so assisted decoding does not work across a ring."
+        )
+
+
+class _Spread(Mask):
+    """Queries that every rank has, against keys that are spread over the ring."""
+
+    def __init__(self, ring: Ring, rows: Rows, cached: int, arriving: int) -> None:
+        self._ring, self._rows, self._cached, self._arriving = ring, rows, cached, arriving
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if options["dropout"]:
+            raise ValueError("Decoding across a ring has no dropout. Call model.eval() first.")
+        first = _held(max(self._cached + 1 - self.window, 0), self._ring) if self.window else 0
+        starts = self._starts
+        options |= {
+            "sinks": options["sinks"] if self._ring.rank == 0 else None,
+            "starts": None if starts is None else (starts - first).clamp(min=0),
+            "out_dtype": torch.float32,
+        }
+        if self._arriving > 1:  # A single query sees every key that is left.
+            queries, keys = self._positions
+            options |= {"positions": (queries, keys[first:]), "window": self.window}
+        out, lse = decode(q, k[:, first:], v[:, first:], None, **options)
+        packed = torch.cat([out, lse.transpose(1, 2)[..., None]], -1)
+        parts = self._ring.link.all_gather(packed, "merge a token's attention")
+        return ringflash.merge((part[..., :-1], part[..., -1].transpose(1, 2)) for part in parts)[0].to(
+            v.dtype
+        )
+
+    @cached_property
+    def _starts(self) -> Tensor | None:
+        return None if self._rows.starts is None else _held(self._rows.starts, self._ring)
+
+    @cached_property
+    def _positions(self) -> tuple[Tensor, Tensor]:
+        everywhere = torch.arange(self._cached + self._arriving, device=self._ring.device)
+        return everywhere[self._cached :], everywhere[self._ring.rank :: self._ring.size]
+
+
+def _after_padding(rows: Rows, tokens: int) -> ringflash.Spans | None:
+    if rows.starts is None or not rows.starts.any():
+        return None
+    hi = torch.arange(1, tokens + 1, device="cpu").expand(len(rows.starts), -1)
+    return ringflash.Spans(torch.minimum(rows.starts.cpu()[:, None], hi), hi)

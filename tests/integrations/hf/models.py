@@ -1,0 +1,129 @@
+"""Tiny models of every family, batches for them, and what stock Transformers computes."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from ringflash.integrations.hf import internals
+from tests.reference import DEVICE
+
+VOCABULARY = 67
+WINDOW = 7
+
+# Large weights make attention sharp, so that a wrong mask or position shows.
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
+_MIXED = _LLAMA | {
+    "head_dim": 8,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+_GPT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+FAMILIES = {
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "gemma2": _MIXED
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 3},
+    "gemma3_text": _MIXED | {"query_pre_attn_scalar": 3},
+    "gpt2": _GPT | {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"intermediate_size": 48},
+    "gpt_oss": _MIXED | _EXPERTS,
+    "gptj": _GPT | {"rotary_dim": 4},
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": WINDOW},
+    "mixtral": _LLAMA | _EXPERTS,
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2},
+    "phi3": _LLAMA | {"sliding_window": WINDOW},
+    "qwen2": _MIXED | {"use_sliding_window": True},
+    "qwen3": _MIXED | {"use_sliding_window": True},
+}
+ALL = [*FAMILIES, "gemma3"]
+
+
+def config_of(family="llama", **changes):
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        return transformers.Gemma3Config(
+            text_config=config_of("gemma3_text", **changes), vision_config=vision
+        )
+    settings = copy.deepcopy(_COMMON | FAMILIES.get(family, _LLAMA) | changes)
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def build(family="llama", device=DEVICE, **changes):
+    """A stock model on eager attention, in training mode, the same in every process."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config_of(family, **changes), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.to(device).train()
+
+
+def require(family):
+    if family in ("falcon", "gptj") and not internals.attention_is_replaceable(build(family, "cpu")):
+        pytest.skip(f"this version of Transformers cannot replace the attention of {family}")
+
+
+def documents(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(1, VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def packed(texts, first_position=0):
+    positions = [torch.arange(len(text)) + first_position for text in texts]
+    return {"input_ids": torch.cat(texts)[None], "position_ids": torch.cat(positions)[None]}
+
+
+def padded(texts, side="right", labels=None):
+    def pad(rows, value):
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
+
+    mask = pad([torch.ones_like(text) for text in texts], 0)
+    return {"input_ids": pad(texts, 0), "attention_mask": mask, "labels": pad(labels or texts, -100)}
+
+
+def on_device(batch):
+    return {name: x.to(DEVICE) for name, x in batch.items()}
+
+
+def stock_logits(model, text, first_position=0):
+    positions = torch.arange(len(text), device=model.device) + first_position
+    return model(input_ids=text[None].to(model.device), position_ids=positions[None], use_cache=False).logits[
+        0
+    ]
+
+
+def stock_loss(model, texts, labels=None, first_position=0):
+    """The mean loss over all targets, with each document run by itself."""
+    logits = torch.cat([stock_logits(model, text, first_position)[:-1] for text in texts])
+    return cross_entropy(logits.float(), torch.cat([row[1:] for row in labels or texts]).to(model.device))
+
+
+def gradients(model):
+    return {name: x.grad.cpu() for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_same(got, want, tolerance=1e-4):
+    """Each tensor is within `tolerance` in relative L2; one that should be 0 is small beside the largest."""
+    assert got.keys() == want.keys()
+    floor = 1e-2 * tolerance * max(x.norm() for x in want.values())
+    for name, x in want.items():
+        error = (got[name].to(x) - x).norm()
+        assert error <= tolerance * x.norm() + floor, f"{name} is off by {error / x.norm():.2g}"

@@ -1,0 +1,207 @@
+"""Every supported family equals stock eager attention, and the others are refused."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import ringflash
+from ringflash.integrations import hf
+from ringflash.integrations.hf import families
+from ringflash.memory import tiles
+from tests import ranks
+from tests.integrations.hf import models
+from tests.integrations.hf.models import assert_same, build, documents, gradients, packed, stock_loss
+
+TEXTS = documents(37, 1, 14)
+LEAN = {"tiled_mlp": True, "checkpointing": True, "offload": True}
+
+
+def sharded_step(family, changes, batch, **options):
+    """The loss and the gradients, averaged over the ranks."""
+    ring = ringflash.Ring()
+    model = hf.enable(build(family, **changes), **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "TILE_TOKENS", 8)
+        loss = model(**ring.shard(batch, strategy="zigzag")).loss
+        loss.backward()
+    results = {
+        "loss": loss.detach(),
+        **{name: x.grad for name, x in model.named_parameters() if x.grad is not None},
+    }
+    flat = torch.cat([x.flatten() for x in results.values()])
+    dist.all_reduce(flat)
+    parts = (flat.cpu() / ring.size).split([x.numel() for x in results.values()])
+    return {name: part.view_as(x) for (name, x), part in zip(results.items(), parts, strict=True)}
+
+
+def stock_step(family, changes, texts=TEXTS, first_position=0):
+    model = build(family, **changes)
+    loss = stock_loss(model, texts, first_position=first_position)
+    loss.backward()
+    return {"loss": loss.detach().cpu(), **gradients(model)}
+
+
+def test_every_supported_family_is_tested_here():
+    assert sorted(models.ALL) == sorted(families.TESTED)
+
+
+@pytest.mark.parametrize("lean", [False, True], ids=["plain", "lean"])
+@pytest.mark.parametrize("family", models.ALL)
+def test_two_ranks_equal_stock_eager_attention(family, lean):
+    models.require(family)
+    options = LEAN | {"tiled_mlp": family != "opt"} if lean else {}
+    assert_same(ranks.run(2, sharded_step, family, {}, packed(TEXTS), **options)[0], stock_step(family, {}))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_stock_loss_on_whole_logits_works_on_shards_too(family):
+    assert_same(
+        ranks.run(2, sharded_step, family, {}, packed(TEXTS), tiled_loss=False)[0], stock_step(family, {})
+    )
+
+
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 30}
+ROPES = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": _SCALED,
+    "llama3": _SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "longrope": _SCALED | {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]},
+}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_scales_by_the_whole_sequence(kind):
+    """One rank stops before position 30, where `dynamic` and `longrope` begin to scale."""
+    rope = {"rope_type": kind, "rope_theta": 100.0, **ROPES[kind]}
+    changes = {"rope_parameters": rope, "max_position_embeddings": 30 if kind == "dynamic" else 120}
+    texts = documents(36)
+    assert_same(
+        ranks.run(2, sharded_step, "llama", changes, packed(texts))[0], stock_step("llama", changes, texts)
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_positions_that_start_at_100_are_kept(family):
+    got = ranks.run(2, sharded_step, family, {}, packed(TEXTS, first_position=100))[0]
+    assert_same(got, stock_step(family, {}, first_position=100))
+
+
+@pytest.mark.parametrize("cast_first", [False, True])
+def test_angles_near_a_million_survive_a_cast_to_bfloat16(cast_first):
+    positions = torch.arange(999_990, 1_000_000, device=models.DEVICE)[None]
+    like = torch.zeros(1, dtype=torch.bfloat16, device=models.DEVICE)
+    exact = build().model.rotary_emb(like, positions)
+    model = hf.enable(build().bfloat16()) if cast_first else hf.enable(build()).bfloat16()
+    cos, sin = model.model.rotary_emb(like, positions)
+    torch.testing.assert_close((cos, sin), exact)
+    assert (cos[0, 1:] != cos[0, :-1]).any(1).all()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_the_experts_balancing_loss_counts_the_whole_sequence(family):
+    changes, texts = {"output_router_logits": True, "router_aux_loss_coef": 1.0}, documents(33)
+    model, ids = build(family, **changes), texts[0][None].to(models.DEVICE)
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    got = ranks.run(2, sharded_step, family, changes, packed(texts), checkpointing=True)[0]
+    assert_same(got, {"loss": loss.detach().cpu(), **gradients(model)})
+
+
+def sharded_logits(family):
+    ring = ringflash.Ring()
+    shard = ring.shard(packed(TEXTS))
+    inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
+    return shard["layout"].gather(hf.enable(build(family))(**inputs).logits)[0].detach().cpu()
+
+
+@pytest.mark.parametrize("family", ["gptj", "gemma2"])
+def test_without_labels_a_rank_gets_its_logits(family):
+    models.require(family)
+    expected = torch.cat([models.stock_logits(build(family), text) for text in TEXTS]).cpu()
+    torch.testing.assert_close(ranks.run(2, sharded_logits, family)[1], expected, rtol=1e-4, atol=1e-4)
+
+
+def on_meta(family, **changes):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(family, num_hidden_layers=4, **changes)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("bloom", {}, "ALiBi"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("jamba", {}, "recurrent"),
+        ("lfm2", {}, "convolutions"),
+        ("llama4_text", {}, "chunks"),
+        ("opt", {"layerdrop": 0.1}, "skip different layers"),
+        ("qwen3_5_text", {}, "recurrent"),
+        ("qwen3_next", {}, "recurrent"),
+    ],
+)
+def test_a_model_that_would_be_wrong_is_refused_by_name(family, changes, reason):
+    with pytest.raises(ValueError, match=rf"\({family}\) cannot be computed exactly: .*{reason}"):
+        hf.enable(on_meta(family, **changes), allow_untested=True)
+
+
+def test_a_classifier_is_refused():
+    with pytest.raises(ValueError, match="not a causal language model"):
+        hf.enable(transformers.AutoModelForSequenceClassification.from_config(models.config_of()))
+
+
+def test_an_unknown_model_must_be_allowed():
+    with pytest.raises(ValueError, match=r"\(olmo2\) is untested.*allow_untested=True"):
+        hf.enable(build("olmo2"))
+    got = ranks.run(2, sharded_step, "olmo2", {}, packed(TEXTS), allow_untested=True)[0]
+    assert_same(got, stock_step("olmo2", {}))
+
+
+def test_a_window_that_only_the_mask_knows_is_kept():
+    changes = {
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "num_experts": 4,
+        "experts_implementation": "eager",
+    }
+    changes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    got = ranks.run(2, sharded_step, "qwen2_moe", changes, packed(TEXTS), allow_untested=True)[0]
+    assert_same(got, stock_step("qwen2_moe", changes))
+
+
+@pytest.mark.parametrize(("family", "changes"), [("granite", {"logits_scaling": 4.0}), ("cohere", {})])
+def test_an_unknown_model_that_scales_its_logits_cannot_have_the_tiled_loss(family, changes):
+    model = hf.enable(build(family, **changes), allow_untested=True)
+    with pytest.raises(ValueError, match=r"changes its logits .* tiled_loss=False"):
+        model(**models.on_device(models.padded(TEXTS)))
+
+
+def verified(family, fault=None, dtype=torch.float32):
+    model = hf.enable(build(family).to(dtype))
+    if fault == "mixes neighbours":
+        hf.layers(model)[0].mlp.register_forward_pre_hook(lambda _, args: args[0] + args[0].roll(1, 1))
+    error = hf.verify(model, ringflash.Ring(), tokens=64)
+    return error, model.training, hf.attention.is_enabled(model)
+
+
+@pytest.mark.parametrize("family", models.ALL)
+def test_verify_accepts_an_exact_model_and_leaves_it_as_it_was(family):
+    models.require(family)
+    for error, training, enabled in ranks.run(2, verified, family):
+        assert error < 1e-5 and training and enabled
+
+
+def test_verify_allows_for_rounding():
+    assert 0 < ranks.run(2, verified, "llama", dtype=torch.bfloat16)[0][0] < 0.05
+
+
+def refusal_of_verify(dtype):
+    with pytest.raises(ValueError, match="not exact over 2 rank"):
+        verified("llama", "mixes neighbours", dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_verify_catches_a_layer_that_mixes_tokens(dtype):
+    ranks.run(2, refusal_of_verify, dtype)
