@@ -56,7 +56,8 @@ class Call(NamedTuple):
         backend = choose_backend(self.q, self.v, self.backend)
         if self.layout is None:
             return local_plan(mask, self.q, self.k), scoring, backend
-        return lookup(self.layout).plan(mask, self.q, self.k, self.v, scoring), scoring, backend
+        chosen = scoring._replace(seed=None) if self.seed_is_drawn else scoring  # what ranks must agree on
+        return lookup(self.layout).plan(mask, self.q, self.k, self.v, chosen), scoring, backend
 
 
 _ARGUMENTS = (

@@ -1,0 +1,72 @@
+"""`Layout`: which tokens of a sequence this rank holds."""
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ringflash.handles import handle_of
+from ringflash.ring.facts import facts_of
+from ringflash.ring.gathering import gather
+from ringflash.ring.placement import Placement
+from ringflash.ring.plan import Planner
+
+if TYPE_CHECKING:
+    from ringflash.ring.ring import Ring
+
+
+class Layout:
+    """A sequence dealt over a ring, made by `Ring.layout`. Give every layer the same one.
+
+    Attributes:
+        ring: the ring that made it.
+        tokens: the length of the whole sequence.
+        positions: the global positions of this rank's tokens, ascending, on the ring's device.
+    """
+
+    def __init__(self, ring: "Ring", placement: Placement, **origin: Any) -> None:
+        """`origin` is whatever else the ranks must agree on, by name."""
+        facts = facts_of(
+            tokens=placement.tokens,
+            documents=placement.documents,
+            head_parallel=placement.head_parallel,
+            **origin,
+        )
+        planner = Planner(ring.link, placement, facts)
+        self.ring, self.tokens, self.handle = ring, placement.tokens, handle_of(planner)
+        self.positions = planner.positions.to(ring.device, copy=True)
+
+    def shard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's part of a whole tensor. Its gradient is padded with zeros, and nothing is sent."""
+        if _length(x, dim) != self.tokens:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but the layout has {self.tokens} tokens. "
+                f"Pass the whole sequence, with its tokens in dimension {dim}."
+            )
+        return x.index_select(dim, self.positions.to(x.device))
+
+    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
+        """The whole tensor from every rank's part, on every rank. Its gradient is summed over the ring."""
+        _length(x, dim)
+        return gather(x.movedim(dim, 0), self.handle, self.tokens).movedim(0, dim)
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self.positions)} of {self.tokens} tokens, {self.ring})"
+
+    def __deepcopy__(self, memo: Any) -> "Layout":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Layout belongs to its process and cannot be pickled. Save the whole batch instead."
+        )
+
+
+def _length(x: Any, dim: int) -> int:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x must be a Tensor, not {type(x).__name__}.")
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, so no dimension {dim}. Say where its tokens are: dim=0."
+        )
+    return x.shape[dim]

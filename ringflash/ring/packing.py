@@ -1,0 +1,87 @@
+"""A collator's batch as one packed row: without padding, its documents found and its labels shifted."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringflash.spans import is_integer_tensor
+
+IGNORED = -100
+_READ = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
+# What a flattening collator adds for other kernels. It says no more than position_ids does.
+_IMPLIED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Packed(NamedTuple):
+    columns: dict[str, Tensor]  # each (tokens, ...): input_ids, position_ids, shift_labels and any others
+    documents: list[int]
+    kept: Tensor  # bool (rows, width): where the tokens stood in the batch
+
+    @property
+    def targets(self) -> int:
+        return int((self.columns["shift_labels"] != IGNORED).sum())
+
+
+def pack(batch: Any) -> Packed:
+    given, others = _checked(batch)
+    kept = (
+        given["attention_mask"].bool()
+        if "attention_mask" in given
+        else torch.ones_like(given["input_ids"]).bool()
+    )
+    place_in_row = (kept.cumsum(1) - 1)[kept]
+    positions = given["position_ids"][kept] if "position_ids" in given else place_in_row
+    begins = (place_in_row == 0) | (positions <= positions.roll(1))
+    if "shift_labels" in given:
+        targets = given["shift_labels"][kept]
+    else:
+        labels = given.get("labels", given["input_ids"])[kept]
+        targets = labels.masked_fill(begins, IGNORED).roll(-1)
+    columns = {"input_ids": given["input_ids"][kept], "position_ids": positions, "shift_labels": targets}
+    for name, x in columns.items():
+        if (wrong := x[(x < 0) & (x != IGNORED if name == "shift_labels" else True)]).numel():
+            hint = f" A token without a target has the label {IGNORED}." if name == "shift_labels" else ""
+            raise ValueError(f"The batch's {name.removeprefix('shift_')} hold {int(wrong[0])}.{hint}")
+    documents = begins.nonzero()[:, 0].diff(append=torch.tensor([len(begins)], device="cpu")).tolist()
+    return Packed(columns | {name: x[kept.to(x.device)] for name, x in others.items()}, documents, kept)
+
+
+def _checked(batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The entries that are read, as int64 CPU tensors of one shape, and the other per-token tensors."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"A batch is a dict with input_ids, not a {type(batch).__name__}.")
+    entries = {name: value for name, value in batch.items() if value is not None}
+    if "layout" in entries:
+        raise ValueError("This batch is a shard already. Call ring.shard once, on the whole batch.")
+    if "input_ids" not in entries:
+        raise ValueError(f"A batch needs input_ids, but this one has only {list(entries)}.")
+    if "position_ids" not in entries and (implied := [name for name in _IMPLIED if name in entries]):
+        raise ValueError(f"{implied[0]} is not read. Pass position_ids that restart in each document.")
+    given = {name: _integers(name, entries[name]) for name in _READ if name in entries}
+    shape = given["input_ids"].shape
+    for name, x in given.items():
+        if x.shape != shape and not (name == "position_ids" and x.shape == (1, shape[1])):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but input_ids {tuple(shape)}.")
+    if "attention_mask" in given and not torch.equal(mask := given["attention_mask"], mask.clamp(0, 1)):
+        raise ValueError("attention_mask must hold only 0 and 1. To pack documents, pass position_ids.")
+    others = {name: x for name, x in entries.items() if name not in _READ + _IMPLIED}
+    for name, x in others.items():
+        if not isinstance(x, Tensor) or x.shape[:2] != shape:
+            raise ValueError(
+                f"The batch's {name!r} cannot be sharded: it is no tensor whose shape starts with that of "
+                f"input_ids, {tuple(shape)}. Remove it from the batch."
+            )
+    return {name: x.expand(shape) for name, x in given.items()}, others
+
+
+def _integers(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(value).__name__}. Give the loader a collator.")
+    if value.ndim not in (1, 2):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be (rows, tokens).")
+    whole = value.to("cpu", torch.int64)
+    if not is_integer_tensor(value) and not (name == "attention_mask" and (whole == value.cpu()).all()):
+        raise TypeError(f"{name} must hold integers, not {value.dtype}.")
+    return torch.atleast_2d(whole)

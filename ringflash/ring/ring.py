@@ -1,0 +1,148 @@
+"""`Ring`: the ranks that share a sequence."""
+
+import warnings
+from collections.abc import Iterable, Sequence, Sized
+from typing import Any, NoReturn, overload
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DistributedSampler, get_worker_info
+
+from ringflash.checks import flag, real_number, whole_number
+from ringflash.ring import job
+from ringflash.ring.batches import Batch, Shard, UnusedShards, shard_counted
+from ringflash.ring.errors import named
+from ringflash.ring.layout import Layout
+from ringflash.ring.link import connect
+from ringflash.ring.members import members
+from ringflash.ring.placement import place
+
+_LONGEST_TIMEOUT = 10**6
+
+
+class Ring:
+    """Ranks that share each sequence. All of them make it, with the same arguments.
+
+    Under torchrun it picks the rank's device and starts torch.distributed if nobody has. In a single
+    process it is a ring of one.
+
+    Args:
+        size: how many consecutive ranks form a ring. The default is all.
+        group: this rank's ring, if it is not consecutive ranks.
+        data_group: this rank and the matching rank of every other ring.
+        head_parallel: a factor of the size. So many neighbouring ranks split the heads between them.
+        timeout: after how many seconds a wait for another rank fails.
+
+    Attributes:
+        rank, size: this rank's place in its ring, and the ring's number of ranks.
+        data_rank, data_size: this ring's place among the rings, and their number.
+        device: where this rank computes.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        data_group: dist.ProcessGroup | None = None,
+        head_parallel: int = 1,
+        timeout: float = 600,
+    ) -> None:
+        self.head_parallel = whole_number("head_parallel", head_parallel, least=1)
+        self.timeout = real_number("timeout", timeout)
+        if not 0 < self.timeout <= _LONGEST_TIMEOUT:
+            raise ValueError(
+                f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}."
+            )
+        self.device = job.join(self.timeout)
+        self._members = members(size, group, data_group)
+        if (size := len(self._members.ring)) % self.head_parallel:
+            raise ValueError(f"head_parallel is {head_parallel}, but must divide the ring's size, {size}.")
+        self.link = connect(self._members.ring, self.timeout, self.device)
+        self.rank, self.size = self.link.rank, self.link.size
+        self._unused = UnusedShards() if self.size > 1 else None
+
+    @property
+    def data_rank(self) -> int:
+        return self._data_ranks().index(self.link.ranks[self.rank])
+
+    @property
+    def data_size(self) -> int:
+        return len(self._members.data or ()) or dist.get_world_size() // self.size
+
+    def layout(
+        self,
+        tokens: int,
+        documents: Iterable[int] | Tensor | None = None,
+        strategy: str = "balanced",
+        causal: bool = True,
+        window: int | None = None,
+    ) -> Layout:
+        """Deal a sequence to the ring's ranks. Nothing is sent.
+
+        Args:
+            tokens: the length of the whole sequence.
+            documents: the lengths of the documents packed in it. Tokens past their sum are padding.
+            strategy: "balanced" gives every rank the same tokens and work. "contiguous", "zigzag" and
+                "striped" have fixed positions.
+            causal, window: the mask that "balanced" counts the work for. They change no result.
+        """
+        placement = place(tokens, self.size, documents, strategy, causal, window, self.head_parallel)
+        return Layout(self, placement, strategy=strategy, causal_hint=causal, window_hint=window)
+
+    @overload
+    def shard(self, batch: Batch, **options: Any) -> Shard: ...
+
+    @overload
+    def shard(self, batch: Sequence[Batch], **options: Any) -> list[Shard]: ...
+
+    def shard(self, batch: Batch | Sequence[Batch], **options: Any) -> Shard | list[Shard]:
+        """This rank's part of a batch, as one packed row of keyword arguments for an enabled model.
+
+        It counts the targets of all rings, so every rank of the job calls it. The mean of the losses,
+        over ranks and micro-batches, is then the loss per token.
+
+        Args:
+            batch: `input_ids` and optionally `labels` (not shifted), `attention_mask` and
+                `position_ids`. A list of an optimizer step's micro-batches gives a list.
+            options: `strategy`, `causal` and `window`, as for `layout`.
+        """
+        if get_worker_info() is not None:
+            raise RuntimeError(
+                "ring.shard cannot run in a DataLoader's worker. Call it in the training loop."
+            )
+        counters = connect(self._members.counting, self.timeout)
+        several = isinstance(batch, list | tuple)
+        shards = shard_counted(self, counters, batch if several else [batch], options)
+        if self._unused and self._unused.notice(shards[0]["layout"]):
+            warnings.warn(UnusedShards.WARNING, stacklevel=2)
+        return shards if several else shards[0]
+
+    def sampler(self, data: Sized, *, shuffle: bool = True, seed: int = 0) -> DistributedSampler[int]:
+        """Indices for a DataLoader: the same for a ring's ranks, and different for each ring.
+
+        Call its `set_epoch` before each epoch. A tail too short to give every ring a sample is dropped.
+        """
+        if not isinstance(data, Sized):
+            raise TypeError(f"ring.sampler needs data with a length, and a {type(data).__name__} has none.")
+        if len(data) < self.data_size:
+            raise ValueError(
+                f"{len(data)} sample(s) are too few: each of {self.data_size} ring(s) needs one."
+            )
+        dataset: Any = data
+        shuffle, seed = flag("shuffle", shuffle), whole_number("seed", seed)
+        return DistributedSampler(dataset, self.data_size, self.data_rank, shuffle, seed, drop_last=True)
+
+    def __repr__(self) -> str:
+        return f"Ring(rank={self.rank}, size={self.size}, head_parallel={self.head_parallel})"
+
+    def __deepcopy__(self, memo: Any) -> "Ring":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Ring belongs to its process and cannot be pickled. Make one in each process.")
+
+    def _data_ranks(self) -> tuple[int, ...]:
+        if self._members.data is None:
+            raise ValueError(f"Which ring {named(self.link.ranks)} are cannot be told. Pass data_group too.")
+        return self._members.data

@@ -1,0 +1,96 @@
+"""Which rows each rank needs from each other, and in which step they travel.
+
+Every rank works this out for the whole ring, and so knows what to send without being asked.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ringflash.masks import Part
+from ringflash.ring.deal import Deal, Ranges, integers
+
+
+class Traffic:
+    """
+    Attributes:
+        rows: (receiver, owner): how many of the owner's keys the receiver sees; 0 for its own.
+        step: (receiver, owner): the step that uses them, from 1; 0 where none travel.
+        steps: how many steps there are after step 0, in which each rank uses its own keys.
+    """
+
+    def __init__(self, deal: Deal, parts: Sequence[Part]) -> None:
+        self.shares = [deal.share(rank) for rank in range(deal.ranks)]
+        self._receivers, self._seen = _seen_keys(deal, parts)
+        self.rows = self._receivers.new_zeros(deal.ranks, deal.ranks)
+        for owner, share in enumerate(self.shares):
+            starts, stops = share.below(self._seen)
+            self.rows[:, owner].index_add_(0, self._receivers, stops - starts)
+        self.rows.fill_diagonal_(0)
+        self.step = _schedule(self.rows, capacity=max(deal.counts()))
+        self.steps = int(self.step.max())
+
+    def wanted(self, receiver: int, owner: int) -> Tensor:
+        """The rows of the owner's shard that the receiver sees."""
+        first, last = torch.searchsorted(self._receivers, integers([receiver, receiver + 1])).tolist()
+        return Ranges(*self.shares[owner].below(self._seen[:, first:last].contiguous())).numbers()
+
+
+def _seen_keys(deal: Deal, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+    """Disjoint ranges of keys, (2, ranges), with the rank that sees each; ordered by rank."""
+    found = [_seen_in_row(deal, part, row) for part in parts for row in range(len(part.lo))]
+    receivers, lo, hi = (torch.cat(column) for column in zip(*found, strict=True))
+    shift = receivers * (deal.tokens + 1)  # lays the ranks' ranges end to end, to merge them all at once
+    lo, order = (lo + shift).sort()
+    hi, receivers = (hi + shift)[order].cummax(0).values, receivers[order]
+    begins = torch.ones_like(lo, dtype=torch.bool)
+    begins[1:] = lo[1:] > hi[:-1]
+    receivers = receivers[begins]
+    return receivers, torch.stack([lo[begins], hi[begins.roll(-1)]]) - receivers * (deal.tokens + 1)
+
+
+def _seen_in_row(deal: Deal, part: Part, row: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Join the spans of neighbouring queries, where they touch and have the same owner."""
+    lo, hi = part.lo[row], part.hi[row]
+    live = lo < hi if part.holes is None else (lo < hi) & ~part.holes[row]
+    begins = torch.empty_like(live)
+    begins[1:] = (lo[1:] > hi[:-1]) | (live[1:] ^ live[:-1])
+    begins[deal.runs.starts] = True
+    first = begins.nonzero()[:, 0]
+    last = (first.roll(-1) - 1)[live[first]]
+    first = first[live[first]]
+    return deal.owners[torch.searchsorted(deal.runs.stops, first, right=True)], lo[first], hi[last]
+
+
+def _schedule(rows: Tensor, capacity: int) -> Tensor:
+    """Few steps, in none of which a rank sends or receives more than `capacity` rows.
+
+    Each rank takes its owners in ring order, spread evenly over the steps, so that ranks which
+    share a document keep pace with each other.
+    """
+    ranks, table = len(rows), rows.tolist()
+    fewest = math.ceil(int(torch.maximum(rows.sum(0), rows.sum(1)).max()) / max(capacity, 1))
+    received, sent = ([[0] * ranks for _ in range(fewest)] for _ in range(2))
+    owners, taken = (rows > 0).sum(1).tolist(), [0] * ranks
+    steps = [[0] * ranks for _ in range(ranks)]
+    for distance in range(1, ranks):
+        for receiver in range(ranks):
+            owner = (receiver - distance) % ranks
+            if not (count := table[receiver][owner]):
+                continue
+            turn = taken[receiver] * fewest // owners[receiver]
+            for later in range(len(sent)):
+                step = (turn + later) % len(sent)
+                if max(received[step][receiver], sent[step][owner]) + count <= capacity:
+                    break
+            else:
+                step = len(sent)
+                received.append([0] * ranks)
+                sent.append([0] * ranks)
+            received[step][receiver] += count
+            sent[step][owner] += count
+            taken[receiver] += 1
+            steps[receiver][owner] = step + 1
+    return torch.tensor(steps, device="cpu")

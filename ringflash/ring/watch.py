@@ -1,0 +1,135 @@
+"""The ring's timeout: a thread that notices a wait that lasts too long, and finds out why."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from ringflash.ring.channels import job_store
+from ringflash.ring.errors import RingFaultError, camps, differences, named
+from ringflash.ring.facts import Topic
+from ringflash.ring.rollcall import COMPILING, Answer, Question, RollCall
+
+COMPILE_SECONDS = 1800.0  # how much longer than the timeout a rank that is compiling is waited for
+_SILENT = "no answer, so dead or stopped"
+_TICK = 0.05
+
+
+class Watched(Protocol):
+    ranks: tuple[int, ...]
+    timeout: float
+
+    def is_cut(self) -> bool: ...
+
+    def give_up(self, fault: RingFaultError, queued: bool) -> None: ...
+
+
+@dataclass(eq=False)
+class Wait:
+    """This rank's wait for some peers: on the host, or on a GPU's stream between two events."""
+
+    link: Watched
+    peers: tuple[int, ...]
+    topic: Topic
+    events: tuple[torch.cuda.Event, torch.cuda.Event] | None = None
+    began: float | None = None
+    excused: float = 0.0  # the seconds for which a peer was compiling
+    question: Question | None = None
+
+    def __str__(self) -> str:
+        return f"waiting for {named(self.peers)} to {self.topic.purpose}"
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._rank = dist.get_rank()
+        self._on_host: list[Wait] = []
+        self._queued: deque[Wait] = deque()
+        self._roll = RollCall(job_store(), self._answer)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._patrol, name="ringflash watch", daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)
+
+    @contextlib.contextmanager
+    def on_host(self, wait: Wait) -> Iterator[None]:
+        self._on_host.append(wait)
+        try:
+            yield
+        finally:
+            self._on_host.remove(wait)
+
+    def on_stream(self, wait: Wait) -> None:
+        self._queued.append(wait)
+
+    def explain_loss(self, wait: Wait) -> RingFaultError:
+        """Why a connection has closed: the peer may only have given up on another."""
+        question, deadline = self._roll.ask(wait.link.ranks), time.monotonic() + 5 * self._roll.tick
+        while len(question.answers) < len(question.ranks) and time.monotonic() < deadline:
+            time.sleep(_TICK)
+        return self._fault(wait, "lost its connection", question)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(1)
+        self._roll.stop()
+
+    def _answer(self) -> Answer | None:
+        with contextlib.suppress(IndexError):
+            wait = (self._queued or self._on_host)[0]
+            return Answer(str(wait), wait.topic.facts)
+        return None
+
+    def _patrol(self) -> None:
+        while not self._stopped.wait(_TICK):
+            for wait in [*self._waiting_on_stream(), *self._on_host]:
+                if fault := self._inspect(wait):
+                    wait.link.give_up(fault, queued=wait.events is not None)
+
+    def _waiting_on_stream(self) -> list[Wait]:
+        """The wait that the GPU has reached and not passed, if there is one."""
+        while self._queued and (events := self._queued[0].events):
+            spare_graph_captures()
+            if not events[1].query():
+                return [self._queued[0]] if events[0].query() else []
+            self._queued.popleft()
+        return []
+
+    def _inspect(self, wait: Wait) -> RingFaultError | None:
+        if wait.events and wait.link.is_cut():
+            return self.explain_loss(wait)
+        wait.began = wait.began or time.monotonic()
+        waited, timeout = time.monotonic() - wait.began, wait.link.timeout
+        if waited - wait.excused < timeout / 2:
+            return None
+        wait.question = wait.question or self._roll.ask(wait.link.ranks)
+        if waited < COMPILE_SECONDS and any(a.doing == COMPILING for a in wait.question.answers.values()):
+            wait.excused, wait.question = waited, None
+        elif waited - wait.excused >= timeout:
+            return self._fault(wait, f"timed out after {timeout:g} s", wait.question)
+        return None
+
+    def _fault(self, wait: Wait, what: str, question: Question) -> RingFaultError:
+        answers = question.answers
+        others = {r: answers[r].doing if r in answers else _SILENT for r in question.ranks if r != self._rank}
+        lines = [f"{ranks}: {doing}." for ranks, doing in camps(others)] if answers else []
+        lines += differences({rank: a.facts for rank, a in answers.items()} | {self._rank: wait.topic.facts})
+        self._roll.leave(Answer(f"gave up {wait}", wait.topic.facts))
+        return RingFaultError("\n  ".join([f"rank {self._rank} {what} while {wait}.", *lines]))
+
+
+@functools.cache
+def spare_graph_captures() -> None:
+    """By default, an event's query from this thread would spoil another's CUDA graph capture."""
+    with contextlib.suppress(OSError):
+        relaxed = ctypes.c_int(2)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
