@@ -1,5 +1,6 @@
 """Getting tensors, with any strides, into kernels."""
 
+import torch
 from torch import Tensor
 
 from ringflash.kernels.contract import Result, State
@@ -36,11 +37,11 @@ def tile_width(dim: int, least: int = 16) -> int:
     return max(1 << (dim - 1).bit_length(), least)
 
 
-def ends(q: Tensor, before: State | None, after: State | Result) -> tuple[State, Result]:
+def ends(dtype: torch.dtype, before: State | None, after: State | Result) -> tuple[State, Result]:
     """Pointers for both the state and the result, so that one compiled kernel serves every step.
 
     The pair that a launch does not touch is a stand-in of the right dtypes.
     """
     if isinstance(after, State):
-        return after, Result(after.o.view(-1).view(q.dtype), after.l)
+        return after, Result(after.o.view(-1).view(dtype), after.l)
     return before or State(after.lse, after.lse, after.lse), after

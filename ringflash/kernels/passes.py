@@ -2,10 +2,13 @@
 
 `positions` are global, as integer tensors on the device; they may be None unless
 `scoring.needs_positions`. Padding must already be zeroed (`masks.scrub`), in `dout` too.
+Keys and values come as `pack` returns them.
 """
 
+import importlib
 import math
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -27,6 +30,11 @@ from ringflash.kernels.contract import (
 from ringflash.masks import BlockMask
 
 
+def pack(k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """Keys and values as they travel: still one row a token and head, but in FP8 of another dtype and width."""
+    return (_fp8().pack(k, True), _fp8().pack(v, False)) if scoring.fp8 else (k, v)
+
+
 class Forward:
     """Folds blocks of keys into one result, which is rounded once."""
 
@@ -36,6 +44,8 @@ class Forward:
         batch, tokens, heads, _ = q.shape
         self._backend, self._scoring = backend, scoring
         self._queries = _queries(q, scoring, positions)
+        if scoring.fp8:
+            self._queries = self._queries._replace(q=_fp8().pack(q, True))
         lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
         self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
         self._state: State | None = None
@@ -90,6 +100,8 @@ class Backward:
         positions: Tensor | None,
     ) -> None:
         self._backend, self._scoring, self._dout = backend, scoring, dout
+        if scoring.fp8:  # the gradient is that of what the forward pass computed
+            q = _fp8().unpack(_fp8().pack(q, True), q.shape[3], q.dtype, True)
         self._queries = _queries(q, scoring, positions)
         self._stats = (backend if q.numel() else eager).row_stats(result, dout, dlse)
         self._dq = q.new_zeros(q.shape, dtype=torch.float32)
@@ -106,6 +118,9 @@ class Backward:
         """Add one block's share to dq, and to its contiguous fp32 `dk` and `dv`."""
         if not (k.numel() and self._dq.numel()):
             return
+        if self._scoring.fp8:
+            k = _fp8().unpack(k, dk.shape[3], self._queries.dtype, True)
+            v = _fp8().unpack(v, dv.shape[3], self._queries.dtype, False)
         for mask in masks:
             stats = self._stats
             if mask.holes is not None:
@@ -123,14 +138,18 @@ class Backward:
         return dq, -(torch.exp2(self._scoring.sinks[:, None] * LOG2_E - lse) * delta).sum((0, 2))
 
 
+def _fp8() -> ModuleType:
+    return importlib.import_module("ringflash.kernels.fp8")  # it needs Triton
+
+
 def _queries(q: Tensor, scoring: Scoring, positions: Tensor | None) -> Queries:
     if not scoring.needs_positions:
-        return Queries(q, None, None)
+        return Queries(q, q.dtype, None, None)
     assert positions is not None
     positions = pad(positions, (0, -len(positions) % LARGEST_TILE))
     heads = range(scoring.first_head, scoring.first_head + q.shape[2])
     codes = None if scoring.seed is None else dropout.query_codes(scoring.seed, len(q), heads, positions)
-    return Queries(q, None if scoring.slopes is None else positions.float(), codes)
+    return Queries(q, q.dtype, None if scoring.slopes is None else positions.float(), codes)
 
 
 def _keys(k: Tensor, v: Tensor, mask: BlockMask, scoring: Scoring, positions: Tensor | None) -> Keys:

@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ringflash.kernels import contract
+from ringflash.kernels.contract import Keys
+from ringflash.kernels.target import current_target
 
 LARGEST_TILE = tl.constexpr(contract.LARGEST_TILE)
+SHORT_SWEEP = 24576  # tokens that a program sweeps, over all its heads, before its fixed costs vanish
 
 
 class Place(NamedTuple):
@@ -28,25 +32,61 @@ class Sweep(NamedTuple):
     full_to: tl.tensor
 
 
-@triton.jit
-def query_place(n_queries: tl.tensor, heads: tl.tensor, group: tl.tensor, TILE: tl.constexpr) -> Place:
-    """Late rows first: they see the most keys. The heads that share those keys run side by side."""
-    program, tiles, kv_heads = tl.program_id(0), (n_queries + TILE - 1) // TILE, heads // group
-    rest = program // (group * tiles)
-    kv_head = rest % kv_heads
-    first = (tiles - 1 - program // group % tiles) * TILE
-    return Place(rest // kv_heads, kv_head * group + program % group, kv_head, first)
+class Grid(NamedTuple):
+    """Programs, each with one tile of tokens and `own_heads` query heads.
+
+    They start longest first, `abreast` sets of heads at a time. Few sets keep what they sweep in the
+    L2 cache; too few leave most of the GPU waiting for the last set's longest program.
+    """
+
+    programs: int
+    own_heads: int
+    abreast: int
+
+
+def query_grid(q: Tensor, k: Tensor, tile: int, own_heads: int = 1) -> Grid:
+    """Heads that share their keys always run side by side."""
+    batch, tokens, heads, _ = q.shape
+    return _grid(batch * heads, -(-tokens // tile), own_heads, max(heads // k.shape[2] // own_heads, 1))
+
+
+def key_grid(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> Grid:
+    """Sums over the heads that share a key head have a fixed order only within one program."""
+    (batch, _, heads, _), (_, tokens, kv_heads, _) = q.shape, keys.k.shape
+    group, tiles = heads // kv_heads, -(-tokens // tile)
+    own_heads = group if deterministic else heads_per_program(group, batch * heads * tiles, keys.mask.reach)
+    return _grid(batch * heads, tiles, own_heads, 1)
+
+
+def heads_per_program(heads: int, tasks: int, reach: float) -> int:
+    """A factor of `heads`. A short sweep shares a program's start and end with others, if tasks abound."""
+    most = min(SHORT_SWEEP / max(reach, 1), tasks / (4 * current_target().processors))
+    return next((n for n in (4, 3, 2) if heads % n == 0 and n <= most), 1)
+
+
+def _grid(heads: int, tiles: int, own_heads: int, unit: int) -> Grid:
+    abreast = unit * max(round(2 * current_target().processors / (tiles * unit)), 1)
+    return Grid(heads // own_heads * tiles, own_heads, abreast)
 
 
 @triton.jit
-def key_place(
-    n_keys: tl.tensor, heads: tl.tensor, group: tl.tensor, own_heads: tl.tensor, TILE: tl.constexpr
+def place_of(
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    own_heads: tl.tensor,
+    abreast: tl.tensor,
+    TILE: tl.constexpr,
+    LATE_FIRST: tl.constexpr,
 ) -> Place:
-    """Early keys first: the most rows see them. A program takes `own_heads` query heads."""
-    program, tiles = tl.program_id(0), (n_keys + TILE - 1) // TILE
-    rest = program // tiles
-    head = rest % (heads // own_heads) * own_heads
-    return Place(rest // (heads // own_heads), head, head // group, program % tiles * TILE)
+    """This program's place in its `Grid`. Late queries see the most, and early keys are seen the most."""
+    tiles = (tokens + TILE - 1) // TILE
+    left = tl.num_programs(0) - 1 - tl.program_id(0)  # counted from the end, so that the last set is whole
+    first_set, left = left // (abreast * tiles) * abreast, left % (abreast * tiles)
+    abreast = tl.minimum(abreast, tl.num_programs(0) // tiles - first_set)
+    batch_head = (first_set + left % abreast) * own_heads
+    tile = left // abreast if LATE_FIRST else tiles - 1 - left // abreast
+    return Place(batch_head // heads, batch_head % heads, batch_head % heads // group, tile * TILE)
 
 
 @triton.jit

@@ -38,6 +38,7 @@ OPTIONS = {
     "alibi": {"slopes": torch.ones(1, 8)},
     "sinks": {"sinks": torch.ones(8)},
     "dropout": {"dropout": 0.1, "seed": torch.tensor([1])},
+    "fp8": {"fp8": True},
     "deterministic": {"deterministic": True},
 }
 

@@ -25,6 +25,7 @@ from ringflash.kernels.hopper.backward_steps import (
 from ringflash.kernels.hopper.dialect import add_to_global, copy_to_shared
 from ringflash.kernels.hopper.pipeline import (
     Channel,
+    add_rows,
     channel,
     column_numbers,
     fetch,
@@ -38,23 +39,20 @@ from ringflash.kernels.hopper.pipeline import (
 )
 from ringflash.kernels.portable.backward_pass import add_dq
 from ringflash.kernels.scores import Shaping, gained
-from ringflash.kernels.sweeps import key_place, padded, spans_of, sweep_of
+from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
 from ringflash.kernels.target import current_target
 
 _STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
-OWN_HEADS = None
-DOWN = False
 
 
 def backward(
     queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
     q, (_, n_keys, kv_heads, value_dim) = queries.q, keys.v.shape
-    batch, n_queries, heads, dim = q.shape
+    _, n_queries, heads, dim = q.shape
     own = 64 if max(width_of(q), width_of(keys.v)) > 128 else 128
-    group, programs = heads // kv_heads, batch * heads * triton.cdiv(n_keys, own)
-    own_heads = group if scoring.deterministic else OWN_HEADS or _own_heads(group, programs)
-    backward_kernel[(programs // own_heads,)](
+    grid = key_grid(q, keys, own, scoring.deterministic)
+    backward_kernel[(grid.programs,)](
         *(tiles_of(x, 64) for x in (q, dout)),
         *(tiles_of(x, own) for x in (keys.k, keys.v)),
         TensorDescriptor(stats, [stats.numel()], [1], [64], _STATS_LAYOUT),
@@ -67,8 +65,9 @@ def backward(
         n_queries,
         n_keys,
         heads,
-        group,
-        own_heads,
+        heads // kv_heads,
+        grid.own_heads,
+        grid.abreast,
         DIM=dim,
         VALUE_DIM=value_dim,
         WITH_DQ=not scoring.deterministic,
@@ -79,13 +78,7 @@ def backward(
         add_dq(queries, keys, scoring, dout, stats, sums.dq, hardware_tanh=True)
 
 
-def _own_heads(group: int, programs: int) -> int:
-    """How many query heads a program takes: more save additions to dK and dV, fewer fill the GPU."""
-    enough = 8 * current_target().processors
-    return next((n for n in (4, 3, 2) if group % n == 0 and programs >= n * enough), 1)
-
-
-@gluon.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads"])
+@gluon.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"])
 def backward_kernel(
     Q: tma.tensor_descriptor,
     DOut: tma.tensor_descriptor,
@@ -103,12 +96,13 @@ def backward_kernel(
     heads: gl.tensor,
     group: gl.tensor,
     own_heads: gl.tensor,
+    abreast: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     WITH_DQ: gl.constexpr,
 ) -> None:
     OWN: gl.constexpr = K.block_type.shape[2]
-    place = key_place(n_keys, heads, group, own_heads, OWN)
+    place = place_of(n_keys, heads, group, own_heads, abreast, OWN, False)
     spans = spans_of(by_key, mask_rows, place.batch, n_keys)
     sweep = sweep_of(spans, n_keys, place.first, OWN, 64, 64)
     if sweep.count == 0:
@@ -209,7 +203,6 @@ def _differentiate(
 @gluon.jit
 def _add(total: gl.tensor, x: gl.tensor, job: Job, ROW: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr) -> None:
     """Add `x` to this program's tile of dK or dV, from (ROW, COLUMN) on."""
-    keys = job.place.first + ROW + row_numbers(x.shape[1])[:, None]
-    dims = COLUMN + column_numbers(x.shape[1])[None, :]
-    row_at = (job.place.batch.to(gl.int64) * job.n_keys + keys) * job.kv_heads + job.place.kv_head
-    gl.atomic_add(total + row_at * DIM + dims, x, (keys < job.n_keys) & (dims < DIM), sem="relaxed")
+    first = job.place.first + ROW
+    total += ((job.place.batch.to(gl.int64) * job.n_keys + first) * job.kv_heads + job.place.kv_head) * DIM
+    add_rows(total + COLUMN, x, job.n_keys - first, job.kv_heads * DIM, DIM - COLUMN)

@@ -13,6 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ringflash.kernels.hopper.pipeline import (
     Channel,
     column_numbers,
+    add_rows,
+    in_spans,
     left_operand,
     meet,
     mma_layout,
@@ -64,7 +66,8 @@ class Channels(NamedTuple):
 @gluon.jit
 def step_of(job: Job, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The head and first row of step n."""
-    return job.place.head + n % job.own_heads, job.sweep.start + n // job.own_heads * 64
+    tile, member = n.to(gl.uint32) // job.own_heads.to(gl.uint32), n.to(gl.uint32) % job.own_heads.to(gl.uint32)
+    return job.place.head + member.to(gl.int32), job.sweep.start + tile.to(gl.int32) * 64
 
 
 @gluon.jit
@@ -102,7 +105,7 @@ def _score_gradients(
     p = weights(x, shaping, lse[None, :])
     if not within(n, job.sweep.full_from * job.own_heads, job.sweep.full_to * job.own_heads):
         lo, hi = load_spans(job.spans, job.n_keys, own)
-        p = gl.where(within(rows, lo - first, hi - first), p, 0.0)
+        p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
     delta = channels.stats.index((n & 1) * 2 + 1).slice(ROW, ROWS).load(BY_COLUMN)
     ds = score_gradient(p, warpgroup_mma_wait(0, deps=[dp]), delta[None, :], cap_slope, shaping, query, key)
     return dropped(p, shaping, query, key).to(k.dtype), ds.to(k.dtype)
@@ -175,10 +178,9 @@ def wide_sweep(
         dk_sum = warpgroup_mma(whole_ds, _half_of(tile(channels.q, n), HALF), dk, is_async=True)
         if WITH_DQ:
             head, first = step_of(job, n)
-            rows, dims = first + row_numbers(WIDTH)[:, None], WIDTH * HALF + column_numbers(WIDTH)[None, :]
-            row_at = (job.place.batch.to(gl.int64) * job.n_queries + rows) * job.heads + head
-            exists = (rows < job.n_queries) & (dims < DIM)
-            gl.atomic_add(DQ + row_at * DIM + dims, warpgroup_mma_wait(2, deps=[dq]), exists, sem="relaxed")
+            at = ((job.place.batch.to(gl.int64) * job.n_queries + first) * job.heads + head) * DIM + WIDTH * HALF
+            dq = warpgroup_mma_wait(2, deps=[dq])
+            add_rows(DQ + at, dq, job.n_queries - first, job.heads * DIM, DIM - WIDTH * HALF)
         dv, dk = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
         release(channels.dout, n)
         release(channels.q, n)

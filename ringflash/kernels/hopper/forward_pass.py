@@ -1,109 +1,109 @@
 """Forward: one warp loads keys and values for two warpgroups, which take turns on the tensor cores.
 
-A program keeps 128 queries and sweeps their keys from the last to the first.
+A program keeps 128 queries, of one head after another, and sweeps their keys from the last to the first.
 
-Softmax needs some reference score m, not the largest. bfloat16 has fp32's range, so once every row
-has a real score, m is left alone, which spares the loop a third of its instructions. A row whose sum
-then grows too large is flagged and not stored, and a second launch redoes it with a running maximum.
+bfloat16 has fp32's range, so once every row has a real score, the running maximum is held. If a row's
+sum then grows too large, the row is not stored, and the program sweeps again without holding.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from ringflash.kernels import fp8
 from ringflash.kernels.contract import Keys, Queries, Result, Scoring, State
+from ringflash.kernels.hopper.forward_state import (
+    Memory,
+    Tile,
+    batch_head_of,
+    load_state,
+    pointers,
+    store_result,
+    store_state,
+)
+from ringflash.kernels.hopper.forward_steps import (
+    FOLLOW,
+    HOLD,
+    TRACK,
+    TURN,
+    Channels,
+    Rows,
+    Sums,
+    continue_sweep,
+    end_sweep,
+    first_key,
+    start_sweep,
+)
 from ringflash.kernels.hopper.pipeline import (
-    Channel,
     by_row,
     channel,
-    column_numbers,
     fetch,
-    left_operand,
     meet,
     pass_by,
-    release,
+    plain,
     row_numbers,
-    start_product,
     tile,
     tiles_of,
     wait_filled,
     width_of,
+    zeros,
 )
 from ringflash.kernels.operands import ends
-from ringflash.kernels.scores import (
-    LOWEST,
-    Shaping,
-    Token,
-    dropped,
-    finished,
-    key_tokens,
-    logits,
-    query_tokens,
-    slope_of,
-    weights,
-)
+from ringflash.kernels.scores import Shaping, query_tokens, slope_of
 from ringflash.kernels.sweeps import (
     Place,
     Sweep,
+    heads_per_program,
     load_spans,
     padded,
-    query_place,
+    place_of,
+    query_grid,
     spans_of,
     sweep_of,
-    within,
 )
 
-TURN = gl.constexpr(8)  # named barriers 8 and 9: whose turn it is to start products
-TRACK, HOLD, REDO = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # what a launch does about m
 LARGEST_SUM = gl.constexpr(2.0**64)
-FEWEST_KEYS_TO_HOLD = 8192  # below this, the second launch costs more than holding m saves
 
 
 def forward(
     queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
 ) -> None:
-    q, (_, n_keys, kv_heads, value_dim) = queries.q, keys.v.shape
-    batch, n_queries, heads, _ = q.shape
-    step = 64 if max(width_of(q), width_of(keys.v)) > 128 else 128
-    state, result = ends(q, before, after)
-    # ALiBi can raise the scores without bound along a sweep.
-    hold = q.dtype == torch.bfloat16 and scoring.slopes is None and n_keys >= FEWEST_KEYS_TO_HOLD
-    arguments = (
+    q, k, v, scales = queries.q, keys.k, keys.v, None
+    (batch, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
+    state, result = ends(queries.dtype, before, after)
+    value_dim = after[2 if isinstance(after, State) else 0].shape[3]
+    if scoring.fp8:
+        step = 128
+        q, k, v, scales = fp8.operands(q, k, v, step)
+        values = tiles_of(v, v.shape[1], step)
+    else:
+        step = 64 if max(width_of(q), width_of(v)) > 128 else 128
+        values = tiles_of(v, step)
+    own_heads = heads_per_program(heads, batch * heads * -(-n_queries // 128), keys.mask.reach)
+    grid = query_grid(q, k, 128, own_heads)
+    forward_kernel[(grid.programs,)](
         tiles_of(q, 64),
-        tiles_of(keys.k, step),
-        tiles_of(keys.v, step),
-        Memory(*state, *result, torch.empty_like(result.lse) if hold else result.lse, scoring.sinks),
+        tiles_of(k, step),
+        values,
+        Memory(*state, *result, scoring.sinks),
         Shaping.of(scoring, queries, keys),
+        scales,
         keys.mask.by_query,
         len(keys.mask.by_query),
         n_queries,
+        n_keys,
         heads,
         heads // kv_heads,
+        grid.own_heads,
+        grid.abreast,
         int(before is not None),
         int(isinstance(after, Result)),
+        VALUE_DIM=value_dim,
+        num_warps=4,
+        enable_fp_fusion=True,
     )
-    launch = forward_kernel[(batch * heads * triton.cdiv(n_queries, 128),)]
-    for mode in (HOLD, REDO) if hold else (TRACK,):
-        launch(*arguments, mode.value, VALUE_DIM=value_dim, num_warps=4, enable_fp_fusion=True)
-
-
-class Memory(NamedTuple):
-    m: Any
-    l: Any
-    o: Any
-    out: Any
-    lse: Any
-    overflowed: Any  # like lse: 1 for the rows to redo
-    sinks: Any
 
 
 class Job(NamedTuple):
@@ -111,247 +111,202 @@ class Job(NamedTuple):
     sweep: Sweep
     spans: gl.tensor
     n_queries: gl.tensor
+    n_keys: gl.tensor
     heads: gl.tensor
+    group: gl.tensor
+    own_heads: gl.tensor
     resume: gl.tensor
     finish: gl.tensor
-    mode: gl.tensor
 
 
-class Channels(NamedTuple):
-    q: Channel
-    k: Channel
-    v: Channel
-
-
-class Rows(NamedTuple):
-    """What stays the same along a warpgroup's sweep."""
-
-    q: gl.shared_memory_descriptor
-    lo: gl.tensor
-    hi: gl.tensor
-    slope: gl.tensor
-    query: Token
-
-
-@gluon.jit(do_not_specialize=["mask_rows", "n_queries", "heads", "group", "resume", "finish", "mode"])
+@gluon.jit(
+    do_not_specialize=[
+        *("mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast", "resume", "finish")
+    ]
+)
 def forward_kernel(
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
     V: tma.tensor_descriptor,
     memory: Memory,
     shaping: Shaping,
+    scales: fp8.Scales,
     by_query: gl.tensor,
     mask_rows: gl.tensor,
     n_queries: gl.tensor,
+    n_keys: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
+    own_heads: gl.tensor,
+    abreast: gl.tensor,
     resume: gl.tensor,
     finish: gl.tensor,
-    mode: gl.tensor,
     VALUE_DIM: gl.constexpr,
 ) -> None:
-    place = query_place(n_queries, heads, group, 128)
+    STEP: gl.constexpr = K.block_type.shape[2]
+    HOLDS: gl.constexpr = Q.dtype == gl.bfloat16 and shaping.slopes is None  # ALiBi's scores may keep rising
+    place = place_of(n_queries, heads, group, own_heads, abreast, 128, True)
     spans = spans_of(by_query, mask_rows, place.batch, n_queries)
-    sweep = sweep_of(spans, n_queries, place.first, 128, K.block_type.shape[2], 2)
+    sweep = sweep_of(spans, n_queries, place.first, 128, STEP, 2 if scales is None else STEP)
     if (sweep.count == 0) & (resume > finish):
         return
     sweep = Sweep(sweep.start, gl.maximum(sweep.count, 1), sweep.full_from, sweep.full_to)
-    job = Job(place, sweep, spans, n_queries, heads, resume, finish, mode)
-    if not _is_wanted(job, memory):
-        return
+    job = Job(place, sweep, spans, n_queries, n_keys, heads, group, own_heads, resume, finish)
 
     channels = Channels(channel(Q, 1), channel(K, 2), channel(V, 2))
+    ROWS: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    none = gl.zeros([128], gl.int32, ROWS)  # for each row, one bit a head
+    overflowed = gl.allocate_shared_memory(gl.int32, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]), none)
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_attend, (job, channels, memory, shaping, VALUE_DIM, gl.constexpr(0))),
-            (_attend, (job, channels, memory, shaping, VALUE_DIM, gl.constexpr(1))),
-            (_load, (job, channels, Q, K, V)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    attempt = 0
+    while attempt < 2:
+        shared = (job, channels, memory, shaping, scales, overflowed, attempt)
+        gl.warp_specialize(
+            [
+                (_attend, (shared, gl.constexpr(HOLDS), VALUE_DIM, gl.constexpr(0))),
+                (_attend, (shared, gl.constexpr(HOLDS), VALUE_DIM, gl.constexpr(1))),
+                (_load, (job, channels, attempt, Q, K, V)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+        attempt += gl.where(gl.max(overflowed.load(ROWS), 0) > 0, 1, 2) if HOLDS else 2
 
 
 @gluon.jit
-def _is_wanted(job: Job, memory: Memory) -> gl.tensor:
-    wanted = job.mode != REDO
-    if job.mode == REDO:
-        rows = job.place.first + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        flags = memory.overflowed + _batch_head(job) * job.n_queries + rows
-        wanted = gl.max(gl.load(flags, rows < job.n_queries, 0.0), 0) > 0
-    return wanted
-
-
-@gluon.jit
-def _batch_head(job: Job) -> gl.tensor:
-    return job.place.batch.to(gl.int64) * job.heads + job.place.head
-
-
-@gluon.jit
-def _first_key(sweep: Sweep, n: gl.tensor, STEP: gl.constexpr) -> gl.tensor:
-    return gl.multiple_of(sweep.start + (sweep.count - 1 - n) * STEP, 2)
-
-
-@gluon.jit
-def _load(job: Job, channels: Channels, Q: tma.tensor_descriptor, K: tma.tensor_descriptor, V: tma.tensor_descriptor) -> None:
-    batch, head, kv_head, first = job.place
-    for half in gl.static_range(2):
-        fetch(channels.q, half, Q, [batch, head, first + 64 * half, 0])
-    for n in range(job.sweep.count):
-        key = _first_key(job.sweep, n, K.block_type.shape[2])
-        fetch(channels.k, n, K, [batch, kv_head, key, 0])
-        fetch(channels.v, n, V, [batch, kv_head, key, 0])
-
-
-@gluon.jit
-def _attend(
-    job: Job, channels: Channels, memory: Memory, shaping: Shaping, VALUE_DIM: gl.constexpr, HALF: gl.constexpr
+def _load(
+    job: Job,
+    channels: Channels,
+    attempt: gl.tensor,
+    Q: tma.tensor_descriptor,
+    K: tma.tensor_descriptor,
+    V: tma.tensor_descriptor,
 ) -> None:
-    """One warpgroup's 64 queries."""
-    STEP: gl.constexpr = channels.v.slots.shape[3]
-    WIDTH: gl.constexpr = channels.v.slots.shape[4]
-    sweep = job.sweep
-    own = job.place.first + 64 * HALF + row_numbers(STEP)
-    lo, hi = load_spans(job.spans, job.n_queries, own[:, None])
-    query = query_tokens(shaping, own[:, None], _batch_head(job) * padded(job.n_queries))
-    rows = Rows(tile(channels.q, HALF), lo, hi, slope_of(shaping, _batch_head(job)), query)
-    m, l, o = _load_state(job, memory, own, WIDTH, VALUE_DIM)
+    batch, head, _, first = job.place
+    for task in range(attempt * job.own_heads, (attempt + 1) * job.own_heads):
+        begin, end, kv_head = task * job.sweep.count, (task + 1) * job.sweep.count, head // job.group
+        for n in range(begin, end):
+            key = first_key(job.sweep, end, n, K.block_type.shape[2])
+            fetch(channels.k, n, K, [batch, kv_head, key, 0])
+            if n == begin:
+                for half in gl.static_range(2):
+                    fetch(channels.q, 2 * task + half, Q, [batch, head, first + 64 * half, 0])
+            if V.dtype == gl.float8e4nv:
+                fetch(channels.v, n, V, [batch, kv_head, 0, key])
+            else:
+                fetch(channels.v, n, V, [batch, kv_head, key, 0])
+        head += 1
 
+
+@gluon.jit
+def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF: gl.constexpr) -> None:
+    """One warpgroup's 64 queries."""
+    job, channels, memory, shaping, scales, overflowed, attempt = shared
+    STEP: gl.constexpr = channels.k.slots.shape[3]
+    WIDTH: gl.constexpr = channels.v.slots.shape[4 if scales is None else 3]
     if HALF == 1:
         pass_by(TURN)
-    wait_filled(channels.q, HALF)
-    wait_filled(channels.k, 0)
-    s = warpgroup_mma_wait(0, deps=[start_product(rows.q, tile(channels.k, 0).permute((1, 0)))])
-    release(channels.k, 0)
-    key = key_tokens(shaping, _first_key(sweep, 0, STEP) + column_numbers(STEP)[None, :])
-    p, m, l, decay = _softmax(s, m, l, rows, key, sweep, 0, shaping, True)
-    wait_filled(channels.k, 1, sweep.count > 1)
-    state = (m, l, o * by_row(decay, WIDTH), p)
+    for member in range(job.own_heads):
+        task = attempt * job.own_heads + member
+        own = Tile(job.place.batch, job.place.head + member, job.place.first + 64 * HALF, job.heads, job.n_queries)
+        rows = _rows(job, channels, shaping, scales, own, task, HALF)
+        m, l, o = load_state(memory, own, job.resume, STEP, WIDTH, VALUE_DIM)
+        wait_filled(channels.q, 2 * task + HALF)
+        if scales is None:
+            m, l, o = _sweep(m, l, o, rows, channels, shaping, attempt, HOLDS, HALF)
+        else:
+            value_scales = scales.v + _first_scale(job, own, STEP)
+            m, l, o = _sweep_fp8(m, l, o, rows, channels, shaping, value_scales, HALF)
 
-    # Each row's last key lies in or above the first tile that every row reaches.
-    settled = gl.minimum(sweep.count - sweep.full_to + 1, sweep.count)
-    held_from = gl.where(job.mode == HOLD, settled, sweep.count)
-    state = _sweep(state, rows, channels, sweep, 1, held_from, shaping, True, HALF)
-    if rows.q.dtype == gl.bfloat16 and shaping.slopes is None:
-        state = _sweep(state, rows, channels, sweep, held_from, sweep.count, shaping, False, HALF)
-    m, l, o, p = state
-
-    v = tile(channels.v, sweep.count - 1)
-    p = left_operand(p, v)
-    wait_filled(channels.v, sweep.count - 1)
-    o, p = warpgroup_mma_wait(0, deps=[warpgroup_mma(p, v, o, is_async=True), p])
+        wanted = gl.full([64], True, gl.int1, l.type.layout)
+        if HOLDS:
+            wanted = _settle(overflowed.slice(64 * HALF, 64), l, attempt, member)
+        if job.finish > 0:
+            store_result(memory, own, m, l, o, shaping, VALUE_DIM)
+        else:
+            store_state(memory, own, m, l, o, wanted, VALUE_DIM)
     if HALF == 0:
         meet(TURN)
-    _store(job, memory, shaping, job.place.first + 64 * HALF, m, l, o, VALUE_DIM)
+
+
+@gluon.jit
+def _rows(
+    job: Job, channels: Channels, shaping: Shaping, scales: fp8.Scales, own: Tile, task: gl.tensor, HALF: gl.constexpr
+) -> Rows:
+    STEP: gl.constexpr = channels.k.slots.shape[3]
+    rows = own.first + row_numbers(STEP)[:, None]
+    lo, hi = load_spans(job.spans, job.n_queries, rows)
+    slope = slope_of(shaping, batch_head_of(own))
+    query = query_tokens(shaping, rows, batch_head_of(own) * padded(job.n_queries))
+    scale, key_scales = 1.0, 0
+    if scales is not None:
+        at, exists = pointers(scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4)
+        scale, key_scales = gl.load(at, exists, 1.0), scales.k + _first_scale(job, own, STEP)
+    end = (task + 1) * job.sweep.count
+    return Rows(tile(channels.q, HALF), job.sweep, end, lo, hi, slope, query, scale, key_scales)
+
+
+@gluon.jit
+def _first_scale(job: Job, own: Tile, STEP: gl.constexpr) -> gl.tensor:
+    """Where this key head starts among the scales of all tiles. One more tile follows the last key."""
+    return batch_head_of(own) // job.group * (job.n_keys // STEP + 1)
 
 
 @gluon.jit
 def _sweep(
-    state: gl.tuple,
-    rows: Rows,
-    channels: Channels,
-    sweep: Sweep,
-    begin: gl.tensor,
-    end: gl.tensor,
-    shaping: Shaping,
-    TRACKING: gl.constexpr,
-    HALF: gl.constexpr,
-) -> Any:
-    """Tile n's scores and softmax overlap tile n - 1's product with the values."""
-    STEP: gl.constexpr = channels.v.slots.shape[3]
-    m, l, o, p = state  # p stays fp32 between tiles: carried as 16 bits, it costs 64 instructions more
-    for n in range(begin, end):
-        v = tile(channels.v, n - 1)
-        last_p = left_operand(p, v)
-        meet(TURN + HALF)
-        s = start_product(rows.q, tile(channels.k, n).permute((1, 0)))
-        wait_filled(channels.v, n - 1)
-        pv = warpgroup_mma(last_p, v, o, is_async=True)
-        pass_by(TURN + 1 - HALF)
-        key = key_tokens(shaping, _first_key(sweep, n, STEP) + column_numbers(STEP)[None, :])
-        s = warpgroup_mma_wait(1, deps=[s])
-        release(channels.k, n)
-        p, m, l, decay = _softmax(s, m, l, rows, key, sweep, n, shaping, TRACKING)
-        wait_filled(channels.k, n + 1, n + 1 < sweep.count)  # its branch keeps the next wait below the softmax
-        o, last_p = warpgroup_mma_wait(0, deps=[pv, last_p])
-        release(channels.v, n - 1)
-        if TRACKING:
-            o *= by_row(decay, o.shape[1])
-    return m, l, o, p
-
-
-@gluon.jit
-def _softmax(
-    s: gl.tensor,
-    m: gl.tensor,
-    l: gl.tensor,
-    rows: Rows,
-    key: Token,
-    sweep: Sweep,
-    n: gl.tensor,
-    shaping: Shaping,
-    TRACKING: gl.constexpr,
-) -> Any:
-    """The weights of the sweep's nth tile, the new m and l, and the factor on what came before."""
-    STEP: gl.constexpr = s.shape[1]
-    x = logits(s, shaping, rows.slope, rows.query, key, True)[0]
-    if not within(sweep.count - 1 - n, sweep.full_from, sweep.full_to):
-        first = _first_key(sweep, n, STEP)
-        x = gl.where(within(column_numbers(STEP)[None, :], rows.lo - first, rows.hi - first), x, float("-inf"))
-    decay = 1.0
-    if TRACKING:
-        m_new = gl.maximum(m, gl.max(x, 1) * shaping.factor)
-        m, decay = m_new, gl.exp2(m - m_new)
-    p = weights(x, shaping, m[:, None])
-    return dropped(p, shaping, rows.query, key), m, l * decay + gl.sum(p, 1), decay
-
-
-@gluon.jit
-def _offsets(job: Job, rows: gl.tensor, dims: gl.tensor, DIM: gl.constexpr) -> Any:
-    """Where these rows lie in the output, and which elements exist."""
-    row_at = (job.place.batch.to(gl.int64) * job.n_queries + rows) * job.heads + job.place.head
-    return row_at * DIM + dims, (rows < job.n_queries) & (dims < DIM)
-
-
-@gluon.jit
-def _load_state(job: Job, memory: Memory, own: gl.tensor, WIDTH: gl.constexpr, DIM: gl.constexpr) -> Any:
-    row_at, live = _batch_head(job) * job.n_queries + own, (own < job.n_queries) & (job.resume > 0)
-    at, exists = _offsets(job, by_row(own, WIDTH), column_numbers(WIDTH)[None, :], DIM)
-    m, l = gl.load(memory.m + row_at, live, LOWEST), gl.load(memory.l + row_at, live, 0.0)
-    return m, l, gl.load(memory.o + at, exists & (job.resume > 0), 0.0)
-
-
-@gluon.jit
-def _store(
-    job: Job,
-    memory: Memory,
-    shaping: Shaping,
-    first: gl.tensor,
     m: gl.tensor,
     l: gl.tensor,
     o: gl.tensor,
-    DIM: gl.constexpr,
-) -> None:
-    WIDTH: gl.constexpr = o.shape[1]
-    own = first + gl.arange(0, 64, m.type.layout)
-    row_at, live = _batch_head(job) * job.n_queries + own, own < job.n_queries
-    if job.mode == HOLD:
-        gl.store(memory.overflowed + row_at, gl.where(l < LARGEST_SUM, 0.0, 1.0), live)
-        live &= l < LARGEST_SUM
-    elif job.mode == REDO:
-        live &= gl.load(memory.overflowed + row_at, live, 0.0) > 0
+    rows: Rows,
+    channels: Channels,
+    shaping: Shaping,
+    attempt: gl.tensor,
+    HOLDS: gl.constexpr,
+    HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    sums, held = start_sweep(m, l, o, rows, channels, shaping, TRACK), rows.end
+    if HOLDS:
+        # Each row's last key lies in or above the first tile that every row reaches.
+        held -= gl.where(attempt == 0, gl.maximum(rows.sweep.full_to - 1, 0), 0)
+    sums = continue_sweep(sums, rows, channels, shaping, rows.end - rows.sweep.count + 1, held, TRACK, HALF)
+    if HOLDS:
+        sums = continue_sweep(sums, rows, channels, shaping, held, rows.end, HOLD, HALF)
+    return sums.m, sums.l, end_sweep(sums, rows, channels, HALF)
 
-    if job.finish > 0:
-        lse, factor = finished(m, l, shaping, memory.sinks, job.place.head)
-        gl.store(memory.lse + row_at, lse, live)
-        LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        out = gl.convert_layout((o * by_row(factor, WIDTH)).to(memory.out.dtype.element_ty), LINES)
-        rows, dims = gl.arange(0, 64, gl.SliceLayout(1, LINES)), gl.arange(0, WIDTH, gl.SliceLayout(0, LINES))
-        out_at, in_out = _offsets(job, first + rows[:, None], dims[None, :], DIM)
-        gl.store(memory.out + out_at, out, in_out)
-    else:
-        at, exists = _offsets(job, by_row(own, WIDTH), column_numbers(WIDTH)[None, :], DIM)
-        gl.store(memory.m + row_at, m, live)
-        gl.store(memory.l + row_at, l, live)
-        gl.store(memory.o + at, o, exists & by_row(live, WIDTH))
+
+@gluon.jit
+def _settle(flags: gl.shared_memory_descriptor, l: gl.tensor, attempt: gl.tensor, member: gl.tensor) -> gl.tensor:
+    """The rows to store: at first those in range, and in a second attempt the others."""
+    bits = flags.load(l.type.layout)
+    bits |= gl.where((l < LARGEST_SUM) | (attempt > 0), 0, 1 << member)
+    flags.store(bits)
+    return (bits >> member & 1) == attempt
+
+
+@gluon.jit
+def _sweep_fp8(
+    m: gl.tensor,
+    l: gl.tensor,
+    o: gl.tensor,
+    rows: Rows,
+    channels: Channels,
+    shaping: Shaping,
+    value_scales: gl.tensor,
+    HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The tensor cores keep only 14 bits of an FP8 sum, so each block of values is summed by itself."""
+    STEP: gl.constexpr = channels.k.slots.shape[3]
+    total = gl.allocate_shared_memory(gl.float32, o.shape, gl.SwizzledSharedLayout(8, 1, 4, [1, 0]), o)
+    nothing = zeros(o.shape[1], 32)
+    sums, n = start_sweep(m, l, nothing, rows, channels, shaping, FOLLOW), rows.end - rows.sweep.count
+    while n < rows.end:
+        key = first_key(rows.sweep, rows.end, n, STEP)
+        scale, next_block = gl.load(value_scales + key // STEP), n + key % fp8.VALUE_BLOCK // STEP + 1
+        sums = continue_sweep(sums, rows, channels, shaping, n + 1, gl.minimum(next_block + 1, rows.end), FOLLOW, HALF)
+        block = sums.o
+        if next_block >= rows.end:
+            block = end_sweep(sums, rows, channels, HALF)
+        block *= by_row(gl.exp2(sums.unit - sums.m) * scale, block)
+        total.store(total.load(block.type.layout) * by_row(gl.exp2(m - sums.m), block) + block)
+        m, n, sums = sums.m, next_block, Sums(sums.m, sums.l, nothing, sums.unit, sums.p)
+    return m, sums.l, total.load(o.type.layout)

@@ -13,7 +13,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ringflash.kernels.hopper.dialect import copy_to_shared
 from ringflash.kernels.operands import aligned, heads_first, tile_width
 
-_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32, torch.float8_e4m3fn: gl.float8e4nv}
+_FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
+    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
+    " mov.b32 $0, {a, b}; }"
+)
 
 
 def width_of(x: Tensor) -> int:
@@ -109,9 +113,9 @@ def pass_by(barrier: gl.constexpr) -> None:
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """How a warpgroup holds a product of 64 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def mma_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    """How a warpgroup holds a product of 64 rows. An instruction sums 16 terms, or in FP8 32."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
 
 
 @gluon.jit
@@ -125,22 +129,68 @@ def column_numbers(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS))
+def in_spans(lo: gl.tensor, hi: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """lo <= column < hi, as one bit for each of a thread's columns: two neighbours in every eight.
+
+    Comparing each column would take twice the instructions, and a register for each column's number.
+    """
+    columns = column_numbers(COLUMNS)[None, :]
+    bits = _bit_of(hi - (columns & 6), COLUMNS) - _bit_of(lo - (columns & 6), COLUMNS)
+    return bits & _bit_of(columns & ~6, COLUMNS) != 0
 
 
 @gluon.jit
-def by_row(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """One value a row, to broadcast over a product of this width. No data moves."""
-    return gl.convert_layout(x, gl.SliceLayout(1, mma_layout(COLUMNS)), assert_trivial=True)[:, None]
+def _bit_of(column: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    column = gl.minimum(gl.maximum(column, 0), COLUMNS)
+    return (1 << (column // 8 * 2 + gl.minimum(column % 8, 2)).to(gl.int64)).to(gl.int32)
+
+
+@gluon.jit
+def add_rows(
+    total: gl.tensor, x: gl.tensor, rows: gl.tensor, stride: gl.tensor, COLUMNS: gl.constexpr
+) -> None:
+    """Add `x` to the first `rows` rows and COLUMNS columns at `total`.
+
+    Its other rows must be zero. They go to the last row, since a mask would cost a branch an element.
+    """
+    columns = column_numbers(x.shape[1])[None, :]
+    total += gl.minimum(row_numbers(x.shape[1])[:, None], rows - 1).to(gl.int64) * stride
+    gl.atomic_add(total + columns, x, None if x.shape[1] <= COLUMNS else columns < COLUMNS, sem="relaxed")
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr, DEPTH: gl.constexpr = 16) -> gl.tensor:
+    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS, DEPTH))
+
+
+@gluon.jit
+def plain(x: gl.tensor) -> gl.tensor:
+    """A product in the layout of 16-bit ones. No data moves."""
+    return gl.convert_layout(x, mma_layout(x.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def by_row(x: gl.tensor, product: gl.tensor) -> gl.tensor:
+    """One value a row, to broadcast over `product`. No data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, product.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    """`x`, rounded and ready for x @ right."""
-    return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
+    """`x`, rounded and ready for x @ right.
+
+    In FP8 a thread must give four neighbouring columns, and holds two pairs that lie eight apart.
+    They are taken as they are, and the rows of `right` are stored in the matching order.
+    """
+    if right.dtype == gl.float8e4nv:
+        x = x.reshape([64, x.shape[1] // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
+        x = gl.convert_layout(x, gl.DotOperandLayout(0, mma_layout(right.shape[1], 32), 4), assert_trivial=True)
+        return gl.inline_asm_elementwise(_FOUR_TO_FP8, "=r,r,r,r,r", [x], right.dtype, True, 4)
+    else:
+        return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
 
 
 @gluon.jit
 def start_product(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> Any:
-    return warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+    total = zeros(b.shape[1], 256 // b.dtype.primitive_bitwidth)
+    return warpgroup_mma(a, b, total, use_acc=False, is_async=True)

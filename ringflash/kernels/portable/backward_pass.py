@@ -1,6 +1,6 @@
 """Backward in two kernels, one for dQ and one for dK and dV.
 
-Each sum has one owner, so there are no atomic additions and every run gives the same bits.
+That takes seven products where five would do, but dQ then needs no atomic additions.
 """
 
 
@@ -34,9 +34,9 @@ from ringflash.kernels.scores import (
     slope_of,
     weights,
 )
-from ringflash.kernels.sweeps import key_place, load_spans, padded, query_place, spans_of, sweep_of, within
+from ringflash.kernels.sweeps import key_grid, load_spans, padded, place_of, query_grid, spans_of, sweep_of, within
 
-_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group"]
+_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
 
 
 def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
@@ -60,9 +60,10 @@ def backward(
     queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
     add_dq(queries, keys, scoring, dout, stats, sums.dq)
-    (batch, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
+    (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dkdv", queries.q, keys.v)
-    dkdv_kernel[(batch * kv_heads * triton.cdiv(n_keys, tiles.own),)](
+    grid = key_grid(queries.q, keys, tiles.own, scoring.deterministic)
+    dkdv_kernel[(grid.programs,)](
         *(source(x, tiles.step) for x in (queries.q, dout)),
         *(source(x, tiles.own) for x in (keys.k, keys.v)),
         stats,
@@ -76,6 +77,8 @@ def backward(
         n_keys,
         heads,
         heads // kv_heads,
+        grid.own_heads,
+        grid.abreast,
         DIM=dim,
         VALUE_DIM=value_dim,
         **tiles.options(),
@@ -91,9 +94,10 @@ def add_dq(
     dq: Tensor,
     hardware_tanh: bool = False,
 ) -> None:
-    (batch, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
+    (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dq", queries.q, keys.v)
-    dq_kernel[(batch * heads * triton.cdiv(n_queries, tiles.own),)](
+    grid = query_grid(queries.q, keys.k, tiles.own)
+    dq_kernel[(grid.programs,)](
         *(source(x, tiles.own) for x in (queries.q, dout)),
         *(source(x, tiles.step) for x in (keys.k, keys.v)),
         stats,
@@ -105,6 +109,7 @@ def add_dq(
         n_keys,
         heads,
         heads // kv_heads,
+        grid.abreast,
         DIM=dim,
         VALUE_DIM=value_dim,
         HARDWARE_TANH=hardware_tanh and scoring.softcap is not None,
@@ -124,7 +129,7 @@ def row_stats_kernel(
     DIM: tl.constexpr,
     OWN: tl.constexpr,
 ) -> None:
-    batch, head, _, first = query_place(padded(n_queries), heads, heads, OWN)
+    batch, head, _, first = place_of(padded(n_queries), heads, heads, 1, heads, OWN, True)
     rows = first + tl.arange(0, OWN)
     batch_head, live = batch.to(tl.int64) * heads + head, rows < n_queries
     out = load_tile(Out, batch, head, first, n_queries, OWN, DIM).to(tl.float32)
@@ -153,13 +158,14 @@ def dq_kernel(
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    abreast: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     HARDWARE_TANH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    batch, head, kv_head, first = query_place(n_queries, heads, group, OWN)
+    batch, head, kv_head, first = place_of(n_queries, heads, group, 1, abreast, OWN, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
     sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
     if sweep.count == 0:
@@ -209,13 +215,15 @@ def dkdv_kernel(
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    own_heads: tl.tensor,
+    abreast: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Scores are transposed here: (keys, queries)."""
-    batch, first_head, kv_head, first = key_place(n_keys, heads, group, group, OWN)
+    batch, first_head, kv_head, first = place_of(n_keys, heads, group, own_heads, abreast, OWN, False)
     spans = spans_of(by_key, mask_rows, batch, n_keys)
     sweep = sweep_of(spans, n_keys, first, OWN, STEP, STEP)
     if sweep.count == 0:
@@ -227,7 +235,7 @@ def dkdv_kernel(
     lo, hi = load_spans(spans, n_keys, own[:, None])
     key = key_tokens(shaping, own[:, None])
     dk, dv = tl.zeros([OWN, width(DIM)], tl.float32), tl.zeros([OWN, width(VALUE_DIM)], tl.float32)
-    for member in range(group):
+    for member in range(own_heads):
         head = first_head + member
         batch_head = batch.to(tl.int64) * heads + head
         stats_row, slope = batch_head * padded(n_queries), slope_of(shaping, batch_head)
@@ -248,6 +256,6 @@ def dkdv_kernel(
                 dv = product(dropped(p, shaping, query, key), dout, dv)
                 dk = product(score_gradient(p, dp, delta, cap_slope, shaping, query, key), q, dk)
     at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, DIM)
-    tl.store(DK + at, tl.load(DK + at, exists) + dk * scale, exists)
+    tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
     at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, VALUE_DIM)
-    tl.store(DV + at, tl.load(DV + at, exists) + gained(dv, shaping), exists)
+    tl.atomic_add(DV + at, gained(dv, shaping), exists, sem="relaxed")

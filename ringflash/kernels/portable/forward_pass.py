@@ -27,19 +27,20 @@ from ringflash.kernels.scores import (
     slope_of,
     weights,
 )
-from ringflash.kernels.sweeps import load_spans, padded, query_place, spans_of, sweep_of, within
+from ringflash.kernels.sweeps import load_spans, padded, place_of, query_grid, spans_of, sweep_of, within
 
 
 def forward(
     queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
 ) -> None:
-    (batch, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
+    (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("forward", queries.q, keys.v)
-    forward_kernel[(batch * heads * triton.cdiv(n_queries, tiles.own),)](
+    grid = query_grid(queries.q, keys.k, tiles.own)
+    forward_kernel[(grid.programs,)](
         source(queries.q, tiles.own),
         source(keys.k, tiles.step),
         source(keys.v, tiles.step),
-        *ends(queries.q, before, after),
+        *ends(queries.dtype, before, after),
         Shaping.of(scoring, queries, keys),
         scoring.sinks,
         keys.mask.by_query,
@@ -48,6 +49,7 @@ def forward(
         n_keys,
         heads,
         heads // kv_heads,
+        grid.abreast,
         resume=int(before is not None),
         finish=int(isinstance(after, Result)),
         DIM=dim,
@@ -56,7 +58,7 @@ def forward(
     )
 
 
-@triton.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "resume", "finish"])
+@triton.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast", "resume", "finish"])
 def forward_kernel(
     Q: "Source",
     K: "Source",
@@ -71,6 +73,7 @@ def forward_kernel(
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    abreast: tl.tensor,
     resume: tl.tensor,
     finish: tl.tensor,
     DIM: tl.constexpr,
@@ -78,7 +81,7 @@ def forward_kernel(
     OWN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    batch, head, kv_head, first = query_place(n_queries, heads, group, OWN)
+    batch, head, kv_head, first = place_of(n_queries, heads, group, 1, abreast, OWN, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
     sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
     if (sweep.count == 0) & (resume > finish):

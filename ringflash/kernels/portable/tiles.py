@@ -75,20 +75,17 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, *heads_first(x)[1][:3])
 
 
-USE_TMA = True
-
-
 def source(x: Tensor, rows: int) -> Source:
     """`x` for `load_tile`. Where the GPU has a copy engine, that loads it."""
-    if current_target().capability < 90 or x.element_size() == 4 or not USE_TMA:
+    if current_target().capability < 90 or x.element_size() == 4:
         return strided(x)
     x = aligned(x)
     return TensorDescriptor(x, *heads_first(x), [1, 1, rows, tile_width(x.shape[3])])
 
 
 @triton.constexpr_function
-def width(dim: int) -> int:
-    return max(1 << (dim - 1).bit_length(), 16)
+def width(dim: int, least: int = 16) -> int:
+    return max(1 << (dim - 1).bit_length(), least)
 
 
 @triton.jit
@@ -100,12 +97,13 @@ def load_tile(
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
+    LEAST: tl.constexpr = 16,
 ) -> tl.tensor:
     """ROWS tokens of one head, with zeros past the last token and past DIM."""
     if isinstance(x, tl.tensor_descriptor):
         tile = x.load([batch, head, first, 0]).reshape(ROWS, width(DIM))
     else:
-        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM))[None, :]
+        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM, LEAST))[None, :]
         base = x.base + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
         tile = tl.load(base + (rows * x.token + dims), (rows < tokens - first) & (dims < DIM), 0.0)
     return tile
@@ -113,10 +111,10 @@ def load_tile(
 
 @triton.jit
 def dense_tile(
-    batch: tl.tensor, head: tl.tensor, own: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
+    batch: tl.tensor, head: tl.tensor, own: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, LEAST: tl.constexpr = 16
 ) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of the tokens `own` in a contiguous tensor, and which of them exist."""
-    dims = tl.arange(0, width(DIM))[None, :]
+    dims = tl.arange(0, width(DIM, LEAST))[None, :]
     rows = (batch.to(tl.int64) * tokens + own[:, None]) * heads + head
     return rows * DIM + dims, (own[:, None] < tokens) & (dims < DIM)
 

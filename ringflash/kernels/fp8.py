@@ -1,0 +1,184 @@
+"""Queries, keys and values as 8-bit floats (e4m3).
+
+A packed row holds one head's codes, then its scale. So rounding depends on nothing but the row, and a
+ring can send any rows. Queries and keys are first given the same random Hadamard rotation, which
+spreads an outlier over the row and leaves q . k as it was.
+
+Tensor cores need one scale for a block of keys. Rows' scales differ by powers of two, so `operands`
+only shifts exponents: a row loses precision only if it is some 500 times smaller than its block's largest.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringflash.kernels.operands import tile_width
+from ringflash.kernels.portable.tiles import Strided, dense_tile, load_tile, strided
+from ringflash.kernels.sweeps import place_of
+
+TAIL = tl.constexpr(16)  # bytes after a row's codes. The first four are its scale
+VALUE_BLOCK = tl.constexpr(2048)  # values that share a scale; for keys, it is one tile
+_ROWS = 128
+
+
+class Scales(NamedTuple):
+    q: Any  # the first packed row's; the others follow a row apart
+    k: Any  # (batch, heads, tiles)
+    v: Any
+
+
+def pack(x: Tensor, rotate: bool) -> Tensor:
+    """uint8 (batch, tokens, heads, width + TAIL), where the width is a power of two."""
+    batch, tokens, heads, dim = x.shape
+    width = tile_width(dim, 64)
+    packed = x.new_empty(batch, tokens, heads, width + TAIL.value, dtype=torch.uint8)
+    if x.numel():
+        rotation = _rotation(width, x.dtype, x.device) if rotate else None
+        pack_kernel[(batch * heads * triton.cdiv(tokens, _ROWS),)](
+            strided(x), packed, rotation, tokens, heads, dim, width, _ROWS, num_warps=8
+        )
+    return packed
+
+
+def unpack(packed: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -> Tensor:
+    """What the forward pass saw in place of the tensor that was packed."""
+    batch, tokens, heads, _ = packed.shape
+    x, width = packed.new_empty(batch, tokens, heads, dim, dtype=dtype), _width(packed)
+    if x.numel():
+        rotation = _rotation(width, dtype, x.device) if rotated else None
+        unpack_kernel[(batch * heads * triton.cdiv(tokens, _ROWS),)](
+            packed.contiguous(), x, rotation, tokens, heads, dim, width, _ROWS, num_warps=8
+        )
+    return x
+
+
+def operands(q: Tensor, k: Tensor, v: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor, Scales]:
+    """Packed rows, as the forward kernel reads them. `v` becomes (batch, dim, heads, keys)."""
+    (k, key_scales), (v, value_scales) = _blocks(k, tile, False), _blocks(v, tile, True)
+    scales = Scales(q[..., _width(q) :].view(torch.float32), key_scales, value_scales)
+    return q[..., : _width(q)].view(torch.float8_e4m3fn), k.transpose(1, 2), v.transpose(1, 2), scales
+
+
+def _width(packed: Tensor) -> int:
+    return packed.shape[3] - TAIL.value
+
+
+def _blocks(packed: Tensor, tile: int, values: bool) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = packed.shape
+    tiles, width = tokens // tile + 1, _width(packed)
+    shape = (width, tiles * tile) if values else (tiles * tile, width)
+    codes = packed.new_empty(batch, heads, *shape, dtype=torch.float8_e4m3fn)
+    scales = packed.new_empty(batch, heads, tiles, dtype=torch.float32)
+    blocks_kernel[(scales.numel(),)](packed.contiguous(), codes, scales, tokens, heads, values, width, tile)
+    return codes, scales
+
+
+@functools.cache
+def _rotation(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Entries of 1 and -1: the factor 1 / sqrt(width) goes into the scales."""
+    matrix = torch.ones(1, 1, device="cpu")
+    while len(matrix) < width:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu"))
+    signs = torch.randint(2, (width, 1), generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+    return (signs * matrix).to(device, dtype)
+
+
+@triton.jit
+def _row_starts(
+    packed: tl.tensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the rows' codes and to their scales."""
+    start = packed + ((batch.to(tl.int64) * tokens + rows) * heads + head) * (WIDTH + TAIL)
+    return start, (start + WIDTH).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _matrix(rotation: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(rotation + tl.arange(0, WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def pack_kernel(
+    X: Strided,
+    packed: tl.tensor,
+    rotation: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    batch, head, _, first = place_of(tokens, heads, heads, 1, heads, ROWS, True)
+    x = load_tile(X, batch, head, first, tokens, ROWS, DIM, WIDTH)
+    x = x.to(tl.float32) if rotation is None else tl.dot(x, _matrix(rotation, WIDTH))
+    largest = tl.maximum(tl.max(tl.abs(x), 1), 2.0**-32)
+    scale = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 128
+    codes = (x * (1 / scale)[:, None]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    rows = first + tl.arange(0, ROWS)
+    code_at, scale_at = _row_starts(packed, batch, head, rows, tokens, heads, WIDTH)
+    tl.store(code_at[:, None] + tl.arange(0, WIDTH)[None, :], codes, rows[:, None] < tokens)
+    tl.store(scale_at, scale if rotation is None else scale * WIDTH**-0.5, rows < tokens)
+
+
+@triton.jit
+def _load_rows(
+    packed: tl.tensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    code_at, scale_at = _row_starts(packed, batch, head, rows, tokens, heads, WIDTH)
+    codes = tl.load(code_at[:, None] + tl.arange(0, WIDTH)[None, :], rows[:, None] < tokens, 0)
+    return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32), tl.load(scale_at, rows < tokens, 0.0)
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def unpack_kernel(
+    packed: tl.tensor,
+    X: tl.tensor,
+    rotation: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    batch, head, _, first = place_of(tokens, heads, heads, 1, heads, ROWS, True)
+    rows = first + tl.arange(0, ROWS)
+    x, scale = _load_rows(packed, batch, head, rows, tokens, heads, WIDTH)
+    if rotation is not None:
+        x = tl.dot(x.to(X.dtype.element_ty), _matrix(rotation, WIDTH).T) * WIDTH**-0.5
+    at, exists = dense_tile(batch, head, rows, tokens, heads, DIM, WIDTH)
+    tl.store(X + at, x * scale[:, None], exists)
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def blocks_kernel(
+    packed: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    VALUES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    BLOCK: tl.constexpr = VALUE_BLOCK if VALUES else TILE
+    tiles = tokens // TILE + 1
+    batch, head, _, first = place_of(tiles * TILE, heads, heads, 1, heads, TILE, True)
+    block = first // BLOCK * BLOCK + tl.arange(0, BLOCK)
+    block_scales = _row_starts(packed, batch, head, block, tokens, heads, WIDTH)[1]
+    scale = tl.max(tl.load(block_scales, block < tokens, 2.0**-48), 0)
+    batch_head = batch.to(tl.int64) * heads + head
+    tl.store(scales + batch_head * tiles + first // TILE, scale)
+
+    i, dims = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
+    # Values are put in the order in which a thread holds their weights: see `pipeline.left_operand`.
+    rows = first + ((i & ~15) + (i & 1) + (i & 2) * 4 + (i & 12) // 2 if VALUES else i)
+    x, own_scale = _load_rows(packed, batch, head, rows, tokens, heads, WIDTH)
+    if VALUES:
+        at = (batch_head * WIDTH + dims) * (tiles * TILE) + first + i[:, None]
+    else:
+        at = (batch_head * tiles * TILE + first + i[:, None]) * WIDTH + dims
+    tl.store(codes + at, (x * (own_scale / scale)[:, None]).to(tl.float8e4nv))
