@@ -1,0 +1,52 @@
+"""The speed of the links that a ring sends over."""
+
+import math
+import statistics
+import time
+
+import torch
+
+from ringflash.monitor import peers
+from ringflash.ring import Ring, job
+from ringflash.ring.facts import Topic
+
+_ROUNDS = 3
+_MOST_RANKS_IN_A_TABLE = 16
+
+Speeds = dict[tuple[int, int], float]  # GB/s, by sender and receiver
+
+
+def measure(ring: Ring) -> Speeds:
+    """In each turn every rank sends to the one a given distance on, as in a step of the ring."""
+    quick = ring.device.type == "cuda" and not job.sharing_gpus()
+    ours = torch.zeros((256 if quick else 16) << 20, dtype=torch.uint8, device=ring.device)
+    theirs, link, speeds = torch.empty_like(ours), ring.link, {}
+    for distance in _distances(ring.size):
+        sender, receiver, best = (ring.rank - distance) % ring.size, (ring.rank + distance) % ring.size, math.inf
+        for _ in range(_ROUNDS):
+            peers.columns([0], ring.device)  # Start together.
+            start = time.perf_counter()
+            link.exchange([(receiver, ours)], [(sender, theirs)], Topic.of("measure a link"))()
+            theirs[0].item()  # waits for the device
+            best = min(best, time.perf_counter() - start)
+        speeds[sender, ring.rank] = len(ours) / best / 1e9
+    return {pair: speed for theirs in peers.gather(speeds) for pair, speed in theirs.items()}
+
+
+def table(speeds: Speeds) -> list[str]:
+    """Every link; in a large job, the median and the slowest."""
+    ranks = sorted({sender for sender, _ in speeds})
+    if len(ranks) > _MOST_RANKS_IN_A_TABLE:
+        slowest = sorted(speeds, key=speeds.__getitem__)[:10]
+        return [
+            f"The median of {len(speeds):,} links is {statistics.median(speeds.values()):.3g}. The slowest:",
+            *(f"rank {sender} to rank {receiver}: {speeds[sender, receiver]:.3g}" for sender, receiver in slowest),
+        ]
+    rows = [["from \\ to", *ranks]]
+    rows += [[a, *("-" if a == b else f"{speeds[a, b]:.3g}" for b in ranks)] for a in ranks]
+    return [f"{first:<9}" + "".join(f"{cell:>7}" for cell in cells) for first, *cells in rows]
+
+
+def _distances(size: int) -> list[int]:
+    """All up to a table's width, which covers a node's own links; beyond, powers of two."""
+    return [d for d in range(1, size) if d < _MOST_RANKS_IN_A_TABLE or d.bit_count() == 1]

@@ -1,0 +1,17 @@
+"""Saying which back end runs, and why no faster one does."""
+
+import torch
+
+from ringflash.kernels import BACKENDS, choose_backend, refusal
+
+
+def explain(device: torch.device, dtype: torch.dtype, head_size: int, name: str | None = None) -> str:
+    """Raises if the back end that `name` asks for cannot run."""
+    x = torch.zeros(1, 1, 1, head_size, dtype=dtype, device=device)
+    chosen = choose_backend(x, x, name).NAME
+    if name is not None:
+        return f"the {chosen} back end, as asked"
+    if device.type != "cuda":
+        return f"the {chosen} back end, since there is no GPU"
+    passed_over = [f" (not {faster}: {refusal(faster, x, x)})" for faster in BACKENDS[: BACKENDS.index(chosen)]]
+    return f"the {chosen} back end{''.join(passed_over)}"

@@ -1,0 +1,186 @@
+"""`Monitor`: the metrics, their sinks and the guards, behind one call a step."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, Self, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+
+from ringflash import ops, timing
+from ringflash.checks import flag, real_number, whole_number
+from ringflash.monitor import flops, gpu, metrics, peers, watchdog as watching
+from ringflash.monitor.background import repeating
+from ringflash.monitor.generation import Stopwatch
+from ringflash.monitor.guard import Guard
+from ringflash.monitor.metrics import Row
+from ringflash.monitor.sinks import Sink
+from ringflash.monitor.timeline import Timeline
+from ringflash.ring import Ring
+
+
+class Monitor:
+    """Watches a loop until it is closed, or its `with` block ends. Every rank makes one, and rank 0 reports.
+
+    Args:
+        ring: this rank's ring.
+        model: gives the model's TFLOP/s, its MFU and its layers' numbers.
+        folder: where metrics.jsonl, W&B's files and traces go. Without one, nothing is written.
+        name: the run's name in W&B and Prometheus. The default is the folder's.
+        run_id: the W&B run to continue.
+        config: the settings to show in W&B.
+        first_step: the number of the first step.
+        last_step: that of the last, for the progress bar.
+        console: show progress on standard error.
+        wandb_project: log to this project. Without it or WANDB_MODE, W&B is offline.
+        prometheus: serve metrics at this port on 127.0.0.1, or at "HOST:PORT".
+        profile: the number of a step of which each rank writes a trace.
+        check_attention: check every result of attention, and recompute one that is not finite.
+        watchdog: end the process if a pass takes 5 s plus this many times its predicted time; 0 for never.
+    """
+
+    def __init__(
+        self,
+        ring: Ring,
+        model: nn.Module | None = None,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        run_id: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        first_step: int = 1,
+        last_step: int | None = None,
+        console: bool = True,
+        wandb_project: str | None = None,
+        prometheus: int | str | None = None,
+        profile: int | None = None,
+        check_attention: bool = False,
+        watchdog: float = 10.0,
+    ) -> None:
+        self._step = whole_number("first_step", first_step, least=1)
+        self._profile = None if profile is None else whole_number("profile", profile, least=first_step)
+        _check(ring, watchdog, folder, profile=profile, wandb_project=wandb_project, run_id=run_id)
+        self._device, self._folder = ring.device, Path(folder or "")
+        self._scale = _scale(ring, model)
+        self._sinks: list[Sink] = []
+        described = None if model is None else flops.config_of(model)
+        name = name or self._folder.resolve().name
+
+        def open_sinks() -> None:
+            if prometheus is not None:
+                from ringflash.monitor.sinks.prometheus import prometheus as serve
+
+                self._sinks.append(held.enter_context(serve(prometheus, name, _name_of(described))))
+            if folder is not None:
+                self._open_folder(held, wandb_project, name=name, id=run_id, config=dict(config or {}))
+            if flag("console", console):
+                from ringflash.monitor.sinks.console import console as show
+
+                self._sinks.append(held.enter_context(show(first_step - 1, last_step)))
+
+        with ExitStack() as held:
+            peers.on_first(open_sinks)
+            self._sensors = gpu.Sensors(gpu.uuid_of(ring.device), held)
+            self._timeline = Timeline(ring.device, getattr(described, "num_hidden_layers", None))
+            self._guard = Guard(self._timeline) if flag("check_attention", check_attention) else None
+            self._watch(held, watchdog)
+            self._held = held.pop_all()
+        self._tracing = self._held.enter_context(ExitStack())
+        self._trace_if_due()
+
+    def step(self, loss: Tensor | float, tokens: Tensor | int, **others: Tensor | float | None) -> Row:
+        """End a step, and return its metrics. Every rank calls this, and it waits for the device.
+
+        Args:
+            loss: this rank's loss, as the model returned it; with accumulation, the mean of those.
+            tokens: the real tokens in the batches that this rank's ring read, before they were sharded.
+            others: numbers that are the same on all ranks, such as `grad_norm` and `lr`.
+        """
+        ours = {"peak_memory_bytes": gpu.peak_memory(self._device), **self._sensors.means()}
+        ours |= {"loss": _number(loss), "tokens": _number(tokens), **vars(self._timeline.end_step())}
+        if self._guard:
+            ours["attention_recomputed"] = self._guard.recomputed
+        self._trace_if_due(ended=True)
+        with self.paused():
+            ranks = dict(zip(ours, peers.columns(list(ours.values()), self._device), strict=True))
+        given = {name: _number(value) for name, value in others.items() if value is not None}
+        row = metrics.step_row(self._step, ranks, self._scale, given)
+        self._publish(row)
+        self._step += 1
+        self._trace_if_due()
+        return row
+
+    def paused(self) -> AbstractContextManager[None]:
+        """A block that counts towards no step, such as an evaluation or a save."""
+        return self._timeline.paused()
+
+    def streamer(self) -> Stopwatch:
+        """For `model.generate(..., streamer=...)`: reports prefill and decode rates and latency."""
+        return Stopwatch(self._publish)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._held.__exit__(*failure)
+
+    def _open_folder(self, held: ExitStack, wandb_project: str | None, **run: Any) -> None:
+        from ringflash.monitor.sinks.jsonl import json_lines
+        from ringflash.monitor.sinks.wandb import wandb
+
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._sinks.append(held.enter_context(json_lines(self._folder / "metrics.jsonl")))
+        self._sinks.append(held.enter_context(wandb(self._folder, wandb_project, **run)))
+
+    def _watch(self, held: ExitStack, watchdog: float) -> None:
+        held.enter_context(timing.listening(self._timeline.range))
+        if self._guard:
+            held.enter_context(ops.intercept(self._guard))
+        if watchdog:
+            dog = watching.Watchdog(self._timeline, self._device, watchdog)
+            held.enter_context(repeating(dog.poll, watching.POLL_SECONDS))
+
+    def _trace_if_due(self, ended: bool = False) -> None:
+        if self._step != self._profile:
+            return
+        with self.paused():
+            if ended:
+                self._tracing.close()
+            else:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                path = str(self._folder / f"trace-rank{peers.rank()}.json")
+                profiler = torch.profiler.profile(on_trace_ready=lambda done: done.export_chrome_trace(path))
+                self._tracing.enter_context(profiler)
+
+    def _publish(self, row: Row) -> None:
+        for sink in self._sinks:
+            sink(row)
+
+
+def _check(ring: Ring, watchdog: float, folder: object, **need_a_folder: object) -> None:
+    if not isinstance(ring, Ring):
+        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if real_number("watchdog", watchdog) < 0:
+        raise ValueError(f"watchdog must be at least 0, not {watchdog}.")
+    for name, value in need_a_folder.items():
+        if value is not None and folder is None:
+            raise ValueError(f"{name} needs a folder to write to. Pass folder=.")
+
+
+def _scale(ring: Ring, model: nn.Module | None) -> metrics.Scale:
+    devices = len(set(peers.gather(gpu.uuid_of(ring.device) or peers.rank())))  # Ranks may share a GPU.
+    per_token = None if model is None else flops.dense_flops_per_token(model)
+    return metrics.Scale(ring.size, devices, per_token, flops.peak_flops(ring.device))
+
+
+def _name_of(config: Any) -> str:
+    return getattr(config, "name_or_path", "") or getattr(config, "model_type", "")
+
+
+def _number(value: SupportsFloat) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)

@@ -1,0 +1,93 @@
+"""Weights & Biases, in a thread of its own: however it fails or stalls, training goes on."""
+
+import logging
+import math
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ringflash.monitor.metrics import Row
+from ringflash.monitor.sinks import Sink
+
+START_SECONDS = 30
+FINISH_SECONDS = 90
+
+_MOST_WAITING_ROWS = 10_000
+_MOST_CHARTED_RANKS = 64
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def wandb(folder: Path, project: str | None, **run: Any) -> Iterator[Sink]:
+    """One run, with `wandb.init`'s options. Without a project or WANDB_MODE, it is offline."""
+    project = project or os.environ.get("WANDB_PROJECT")
+    mode = os.environ.get("WANDB_MODE") or ("online" if project else "offline")
+    if mode == "offline":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    rows: queue.SimpleQueue[Row | bool] = queue.SimpleQueue()  # At the end: whether the job failed.
+    options = {"dir": str(folder), "project": project or "ringflash", "mode": mode, **run}
+    thread = threading.Thread(target=_serve, args=(rows, options), daemon=True)
+    thread.start()
+
+    def write(row: Row) -> None:
+        if thread.is_alive() and rows.qsize() < _MOST_WAITING_ROWS:
+            rows.put(row)
+
+    failed = True
+    try:
+        yield write
+        failed = False
+    finally:
+        rows.put(failed)
+        thread.join(FINISH_SECONDS)
+        if thread.is_alive():
+            log.warning("W&B has not finished. Upload the rest with `wandb sync`, from %s.", folder)
+
+
+def _serve(rows: queue.SimpleQueue[Row | bool], options: dict[str, Any]) -> None:
+    try:
+        run, warned = _start(options), False
+    except Exception as error:
+        log.warning("Going on without W&B, which cannot start: %s", error)
+        return
+    while not isinstance(row := rows.get(), bool):
+        try:
+            run.log(_flat(row))  # never with step=, which would drop the rows of a step that is repeated
+        except Exception as error:
+            if not warned:
+                log.warning("W&B refused a step's metrics: %s", error)
+            warned = True
+    with suppress(Exception):
+        run.finish(exit_code=int(row))
+
+
+def _start(options: dict[str, Any]) -> Any:
+    import wandb
+
+    online = options["mode"] not in ("offline", "disabled")
+    settings = wandb.Settings(silent=True, console="off", init_timeout=START_SECONDS)
+    try:
+        if online and not wandb.login(prompt=False, verify=False):
+            raise PermissionError("run `wandb login`, or set WANDB_API_KEY")
+        run = wandb.init(**options, resume="allow" if online else None, reinit="create_new", settings=settings)
+    except Exception as error:
+        if not online:
+            raise
+        log.warning("W&B cannot be reached (%s). Logging offline, for `wandb sync` to upload.", error)
+        return _start(options | {"mode": "offline"})
+    run.define_metric("*", step_metric="step")
+    if online:
+        log.info("W&B: %s", run.url)
+    return run
+
+
+def _flat(row: Row) -> Row:
+    flat = {name: math.nan if value is None else value for name, value in row.items() if name != "ranks"}
+    for name, values in row.get("ranks", {}).items():
+        flat |= {f"rank_{name}/{rank}": value for rank, value in enumerate(values[:_MOST_CHARTED_RANKS])}
+    return flat

@@ -1,0 +1,191 @@
+"""What this rank's device does, moment by moment, learnt without ever waiting for it.
+
+Each range puts a mark on the device's stream where it starts and ends. The time between two marks
+belongs to the activity that the first one began, and is added up once the device has passed both.
+"""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ringflash import timing
+from ringflash.kernels.contract import Backend, Plan
+from ringflash.ops import Call
+
+_MOST_MARKS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One forward or backward pass of attention."""
+
+    backward: bool
+    number: int  # among those of its direction in this step
+    flops: int
+    kernels: tuple[str, torch.dtype]  # the back end and the dtype, which decide its speed
+
+
+class Activity(NamedTuple):
+    attention: Pass | None = None
+    waiting: bool = False  # for another rank
+    paused: bool = False  # no part of a step
+
+
+@dataclass
+class Totals:
+    """One rank's step."""
+
+    seconds: float = 0.0
+    attention_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    busy_seconds: float = 0.0  # up to the end of the last pass, without the waits
+    pairs: int = 0  # of the forward passes, over all heads
+    attention_flops: int = 0
+    needed_flops: int = 0  # what MFU counts: a backward pass recomputes nothing, and stands for one forward
+
+
+class _HostEvent:
+    """A CUDA event's twin, for a device that does not run behind the host."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._time - self._time)
+
+
+class Timeline:
+    def __init__(self, device: torch.device, layers: int | None = None) -> None:
+        self._device, self._layers = device, layers
+        self._lock = threading.Lock()
+        self._marks: deque[tuple[Any, Activity]] = deque([(self._event(), Activity())])
+        self._rates: dict[tuple[str, torch.dtype], float] = {}
+        self._start_step()
+
+    def range(self, name: str, subject: Any) -> timing.Range:
+        """A listener for `timing`."""
+        if name not in (timing.FORWARD, timing.BACKWARD, timing.WAIT) or self._capturing():
+            return nullcontext()
+        if name == timing.WAIT:
+            return self._doing(waiting=True)
+        return self._doing(attention=self._count(*subject, backward=name == timing.BACKWARD))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        numbers, self._numbers = self._numbers, [0, 0]
+        try:
+            with self._doing(paused=True):
+                yield
+        finally:
+            self._numbers = numbers
+
+    def end_step(self) -> Totals:
+        """Wait for the device, and return the totals since the last call."""
+        self._mark(self._latest).synchronize()
+        self.now()
+        with self._lock:
+            totals = self._totals
+            self._rates |= {key: self._flops[key] / took for key, took in self._seconds.items() if took}
+            self._start_step()
+        return totals
+
+    def now(self) -> Activity:
+        """What the device is doing. Any thread may ask."""
+        with self._lock:
+            while len(self._marks) > 1 and self._marks[1][0].query():
+                start, activity = self._marks.popleft()
+                self._add(activity, start.elapsed_time(self._marks[0][0]) / 1000)
+            return self._marks[0][1]
+
+    def predicted_seconds(self, attention: Pass) -> float:
+        """At the rate that the same kernels last had, or before that at one that any device exceeds."""
+        slowest = 1e12 if self._device.type == "cuda" else 1e9
+        return attention.flops / (self._rates.get(attention.kernels) or slowest)
+
+    def name_of(self, backward: bool, number: int) -> str:
+        direction = "backward" if backward else "forward"
+        if not self._layers:
+            return f"the step's {direction} pass number {number}"
+        return f"layer {(-1 - number if backward else number) % self._layers}'s {direction} pass"
+
+    def last_pass(self) -> str:
+        """The name of the forward pass that began last."""
+        return self.name_of(False, self._numbers[0] - 1)
+
+    def forget_last_pass(self) -> None:
+        """Give its number to the next one, which repeats it."""
+        self._numbers[0] -= 1
+
+    def _start_step(self) -> None:
+        self._totals = Totals()
+        self._numbers = [0, 0]  # of the forward and the backward passes
+        self._flops: Counter[tuple[str, torch.dtype]] = Counter()
+        self._seconds: dict[tuple[str, torch.dtype], float] = {}
+
+    def _count(self, call: Call, plan: Plan, backend: Backend, backward: bool) -> Pass:
+        pairs, dim, value_dim = plan.pairs(call.q), call.q.shape[3], call.v.shape[3]
+        flops = 2 * pairs * (3 * dim + 2 * value_dim if backward else dim + value_dim)
+        attention = Pass(backward, self._numbers[backward], flops, (backend.NAME, call.q.dtype))
+        self._numbers[backward] += 1
+        if not self._latest.paused:
+            self._flops[attention.kernels] += flops
+            self._totals.attention_flops += flops
+            self._totals.pairs += 0 if backward else pairs
+            self._totals.needed_flops += 6 * pairs * (dim + value_dim) if backward else 0
+        return attention
+
+    def _add(self, activity: Activity, seconds: float) -> None:
+        if activity.paused:
+            return
+        totals = self._totals
+        totals.seconds += seconds
+        if activity.waiting:
+            totals.wait_seconds += seconds
+        if activity.attention:
+            totals.attention_seconds += seconds
+            totals.busy_seconds = totals.seconds - totals.wait_seconds
+        if activity.attention and not activity.waiting:
+            kernels = activity.attention.kernels
+            self._seconds[kernels] = self._seconds.get(kernels, 0.0) + seconds
+
+    @property
+    def _latest(self) -> Activity:
+        return self._marks[-1][1]
+
+    @contextmanager
+    def _doing(self, **changes: Any) -> Iterator[None]:
+        before = self._latest
+        self._mark(before._replace(**changes))
+        try:
+            yield
+        finally:
+            self._mark(before)
+
+    def _mark(self, activity: Activity) -> Any:
+        if len(self._marks) > _MOST_MARKS:
+            self.now()
+        event = self._event()
+        self._marks.append((event, activity))
+        return event
+
+    def _event(self) -> Any:
+        if self._device.type != "cuda":
+            return _HostEvent()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,56 @@
+"""Ending a job whose attention hangs."""
+
+import faulthandler
+import os
+from typing import NoReturn
+
+import torch
+
+from ringflash.monitor import peers
+from ringflash.monitor.timeline import Pass, Timeline
+from ringflash.ring.rollcall import is_compiling
+from ringflash.ring.watch import spare_graph_captures
+
+GRACE_SECONDS = 5.0
+POLL_SECONDS = 0.25
+
+_LIKE_COMPILING = ("<frozen importlib", "/triton/runtime/interpreter.py")  # slow, and no hang
+
+
+class Watchdog:
+    """Counts the polls that find the device computing the same pass.
+
+    Counting, unlike a clock, stops while the whole process is suspended. Time spent waiting for
+    another rank is left to the ring's timeout, so the rank that is named is the one at fault.
+    """
+
+    def __init__(self, timeline: Timeline, device: torch.device, factor: float) -> None:
+        self._timeline, self._device, self._factor = timeline, device, factor
+        self._watched: Pass | None = None
+        self._seconds = 0.0
+
+    def poll(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # A new thread would open a context on GPU 0.
+            spare_graph_captures()
+        attention, waiting, _ = self._timeline.now()
+        if attention is not self._watched:
+            self._watched, self._seconds = attention, 0.0
+        elif attention and not waiting and not is_compiling(also=_LIKE_COMPILING):
+            self._seconds += POLL_SECONDS
+            predicted = self._timeline.predicted_seconds(attention)
+            if self._seconds > GRACE_SECONDS + self._factor * predicted:
+                _end(
+                    f"attention hangs on rank {peers.rank()}, in {self._timeline.name_of(attention.backward, attention.number)}: "
+                    f"it has run for {self._seconds:.0f} s, and should take {predicted:.2g} s. "
+                    "Check that rank's GPU with `ringflash doctor`, or raise the watchdog's factor."
+                )
+
+
+def _end(message: str) -> NoReturn:
+    """No exception can reach a thread that hangs. torchrun ends the other ranks."""
+    try:
+        faulthandler.dump_traceback(2)
+        os.write(2, f"ringflash: error: {message}\n".encode())
+    finally:
+        os._exit(1)
