@@ -1,0 +1,1 @@
+"""From files to sequences: `records` reads, `tokenizer` encodes, `cache` stores, `packing` packs."""

@@ -1,0 +1,20 @@
+"""DeepSpeed, FSDP2 and DDP behind one interface, `base.Engine`."""
+
+from typing import Any
+
+from torch import nn
+
+from ringflash.ring import Ring
+from ringflash.training.engines.base import Engine
+from ringflash.training.settings import Settings
+
+
+def create(name: str, model: nn.Module, settings: Settings, ring: Ring, zero_file: dict[str, Any]) -> Engine:
+    """Only the engine that runs is imported."""
+    if name == "deepspeed":
+        from ringflash.training.engines.zero import Zero
+
+        return Zero(model, settings, ring, zero_file)
+    from ringflash.training.engines.native import Ddp, Fsdp
+
+    return (Fsdp if name == "fsdp" else Ddp)(model, settings, ring.device)

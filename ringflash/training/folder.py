@@ -1,0 +1,72 @@
+"""A run's folder, which one job at a time holds and no other run writes over."""
+
+import json
+import os
+import secrets
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ringflash.training import storage
+
+FORMAT = 1
+
+_RUNS = Path("runs")
+_OURS = ("run.json", "metrics.jsonl", "checkpoints", "model")
+_LOCK_SECONDS = 3  # Time for the ranks of a job that was just killed to go.
+
+
+def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
+    """The run's folder, locked until `held` closes."""
+    folder = Path(out).expanduser() if out else _numbered(resume)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS))
+    except filelock.Timeout:
+        raise ValueError(f"another job is running in {folder}. Choose another --out.") from None
+    found = [name for name in _OURS if (folder / name).exists()]
+    if found and "run.json" not in found:
+        raise ValueError(f"{folder} holds {found[0]}, which a run would replace. Choose another --out.")
+    if found and not resume and not _is_restart(folder):
+        raise ValueError(f"{folder} holds another run. Pass --resume to continue it, or another --out.")
+    return folder
+
+
+def begin(folder: Path) -> str:
+    """Mark the folder as this launch's, and return the run's id, which resuming keeps."""
+    run_id = _record(folder).get("id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+    record = {"format": FORMAT, "id": run_id, "launch": _launch()}
+    storage.write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
+    return run_id
+
+
+def _numbered(resume: bool) -> Path:
+    _RUNS.mkdir(exist_ok=True)
+    numbers = sorted(int(path.name) for path in _RUNS.iterdir() if path.name.isdecimal())
+    for folder in (_RUNS / str(number) for number in reversed(numbers)):
+        if (resume and _record(folder)) or _is_restart(folder):
+            return folder
+    number = max(numbers, default=0)
+    while True:
+        try:
+            (_RUNS / str(number := number + 1)).mkdir()
+        except FileExistsError:  # A job that started beside this one took it.
+            continue
+        return _RUNS / str(number)
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    return storage.read_record(path, FORMAT) if path.exists() else {}
+
+
+def _launch() -> str | None:
+    """A name for this torchrun command that its restarts share: that of its temporary folder."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return error_file.parents[2].name if len(error_file.parents) > 2 else None
+
+
+def _is_restart(folder: Path) -> bool:
+    return _launch() is not None and _record(folder).get("launch") == _launch()

@@ -1,0 +1,115 @@
+"""The training loop."""
+
+import logging
+import math
+import signal
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ringflash.monitor import Monitor, peers
+from ringflash.ring import Ring
+from ringflash.training import checkpoints
+from ringflash.training.checkpoints import Checkpoint, Progress
+from ringflash.training.data.dataset import Dataset
+from ringflash.training.data.packing import Sequence, collate, count_targets, count_tokens
+from ringflash.training.engines.base import Engine, Shard
+from ringflash.training.options import Options
+from ringflash.training.stopping import Stop
+
+SAVE_SECONDS = 15 * 60
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    options: Options
+    ring: Ring
+    engine: Engine
+    data: Dataset
+    folder: Path
+    identity: dict[str, Any]
+    window: int | None
+    progress: Progress = field(default_factory=Progress)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.restore(self.engine, idle_step=lambda: self.engine.step(self._shards([[]]), lr=0.0))
+        self.progress = checkpoint.progress
+        self.data.training.cursor = self.progress.cursor
+
+    def train(self, monitor: Monitor) -> None:
+        """Run to the last step, which is saved. A signal ends it earlier, with `SystemExit`."""
+        last, saved_at, skips = self.engine.settings.steps, time.monotonic(), 0
+        before = {f"initial_{k}": v for k, v in self._evaluate(monitor).items()} if not self.progress.step else {}
+        with Stop() as stop:
+            while self.progress.step < last:
+                skips = 0 if self._step(monitor, before) else self._skipped(skips + 1)
+                before = {}
+                due, stopped_by = self._agree(self._save_is_due(saved_at), stop.asked_by)
+                # Weights whose steps fail may be to blame, and must not push out a good checkpoint.
+                if self.progress.step == last or ((due or stopped_by) and not skips):
+                    with monitor.paused():
+                        checkpoints.save(self.folder, self.engine, self.progress, self.identity, self.options.keep)
+                    saved_at = time.monotonic()
+                if stopped_by and self.progress.step < last:
+                    left = peers.on_first(lambda: checkpoints.what_is_left(self.folder))
+                    log.warning("Stopped by %s. %s", signal.Signals(stopped_by).name, left)
+                    raise SystemExit(128 + stopped_by)
+
+    def _step(self, monitor: Monitor, others: dict[str, float]) -> bool:
+        """Returns whether the model was updated."""
+        settings, step = self.engine.settings, self.progress.step + 1
+        torch.manual_seed(hash((settings.seed, step, peers.rank())))  # so that dropout resumes too
+        sequences, lr = self.data.training.take(settings.batch), self.engine.lr_at(step)
+        loss, norm = self.engine.step(self._shards(sequences), lr)
+        updated = math.isfinite(norm)
+        self.progress = Progress(step, self.progress.updates + updated, self.data.training.cursor)
+        if step == settings.steps or step % (self.options.eval_every or math.inf) == 0:
+            others = others | self._evaluate(monitor)
+        tokens = count_tokens(self._ours(sequences))
+        monitor.step(loss, tokens, grad_norm=norm, lr=lr, epochs=self.data.training.epochs, **others)
+        return updated
+
+    def _skipped(self, in_a_row: int) -> int:
+        log.warning("Step %d is skipped: its loss or gradient is not finite.", self.progress.step)
+        if in_a_row >= self.options.max_skips:
+            raise FloatingPointError(
+                f"{in_a_row} steps in a row had a loss or gradient that is not finite. Lower --lr, or find "
+                f"the layer with --check-attention. {checkpoints.what_is_left(self.folder)}"
+            )
+        return in_a_row
+
+    def _evaluate(self, monitor: Monitor) -> dict[str, float]:
+        """The mean loss of the held-out targets."""
+        if not count_targets(self.data.held_out):
+            return {}
+        with monitor.paused():
+            ours = float(self.engine.evaluate(self._shards(self.data.held_out)))
+            [losses] = peers.columns([ours], self.ring.device)
+        loss = sum(losses) / len(losses)
+        perplexity = float(torch.tensor(loss, dtype=torch.float64).exp())
+        log.info("Step %d: held-out loss %.4f, perplexity %.2f.", self.progress.step, loss, perplexity)
+        return {"eval_loss": loss, "eval_perplexity": perplexity}
+
+    def _ours(self, sequences: list[Sequence]) -> list[Sequence]:
+        return sequences[self.ring.data_rank :: self.ring.data_size]
+
+    def _shards(self, sequences: list[Sequence]) -> list[Shard]:
+        """This rank's micro-batches. Every ring has as many, empty ones if need be."""
+        ours, size = self._ours(sequences), self.engine.micro_batch
+        count = math.ceil(len(sequences) / (size * self.ring.data_size))
+        batches = [collate(ours[n * size : (n + 1) * size]) for n in range(count)]
+        return self.ring.shard(batches, window=self.window)
+
+    def _save_is_due(self, saved_at: float) -> bool:
+        if self.options.save_every:
+            return self.progress.step % self.options.save_every == 0
+        return time.monotonic() - saved_at >= SAVE_SECONDS
+
+    def _agree(self, *wishes: int) -> list[int]:
+        """Ranks' clocks differ, and a signal may reach only one."""
+        return [int(max(column)) for column in peers.columns(wishes, self.ring.device)]

@@ -1,0 +1,85 @@
+"""What a run tells its user, apart from the metrics."""
+
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ringflash.monitor import backends, guard, peers
+from ringflash.ring import Ring, job
+from ringflash.training import model
+from ringflash.training.engines.base import Engine
+from ringflash.training.options import Options
+from ringflash.training.settings import Settings
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+_SIZE = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
+
+log = logging.getLogger(__name__)
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up for each message, since a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if peers.rank() == 0 or record.name == guard.log.name:  # The guard reports from the rank at fault.
+            kind = "warning: " if record.levelno >= logging.WARNING else ""
+            print(f"{kind}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    """Print ringflash's log on rank 0, and keep the frameworks' chatter out."""
+    ours, handler = logging.getLogger("ringflash"), _Stderr()
+    ours.setLevel(logging.INFO)
+    ours.addHandler(handler)
+    transformers.logging.disable_progress_bar()
+    if peers.rank() > 0:
+        transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+
+
+def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Path) -> None:
+    settings, weights = engine.settings, sum(map(math.prod, engine.shapes.values()))
+    origin = "pretrained" if model.is_pretrained(options.model) else "random"
+    log.info("Model: %s, with %s %s weights.", options.model or "a small Llama", f"{weights:,}", origin)
+    log.info("Steps: %d, each of %d x %s tokens, in %s.", settings.steps, settings.batch, f"{settings.tokens:,}", settings.dtype)
+    device = torch.cuda.get_device_name(ring.device) if ring.device.type == "cuda" else "CPU"
+    log.info("Ranks: %d on %s, in rings of %d, under %s.", peers.size(), device, ring.size, engine.name)
+    if job.sharing_gpus():
+        log.warning("There are more ranks than GPUs, so ranks share a GPU over NCCL, which is slow.")
+    if settings.batch < ring.data_size:
+        log.warning("A batch of %d leaves some of the %d rings idle. Raise --batch.", settings.batch, ring.data_size)
+    dtype = getattr(torch, settings.dtype)
+    log.info("Attention: %s.", backends.explain(ring.device, dtype, model.head_size(config), options.backend))
+    log.info("Folder: %s", out)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def out_of_memory(options: Options, settings: Settings, ring: Ring, error: Exception) -> str:
+    """The settings that would save memory and are not yet in use."""
+    remedies = {
+        "--tiled-loss": not options.tiled_loss,
+        "--checkpointing": not options.checkpointing,
+        "--tiled-mlp": not options.tiled_mlp,
+        "--offload": not options.offload and ring.device.type == "cuda",
+        f"a --ring-size above {ring.size}" + ("" if ring.data_size > 1 else ", on more ranks"): True,
+        "--engine fsdp or ZeRO stage 3 (--deepspeed)": options.engine != "fsdp",
+        f"--tokens below {settings.tokens}": True,
+    }
+    size = f", asking for {found[1]}" if (found := _SIZE.search(str(error))) else ""
+    advice = "; ".join(remedy for remedy, helps in remedies.items() if helps)
+    return f"rank {peers.rank()} ran out of memory{size}. Try, in this order: {advice}."

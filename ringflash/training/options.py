@@ -1,0 +1,144 @@
+"""The options of `ringflash train`: its flags, and the keys of a recipe."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+
+def _default_ranks() -> int:
+    return torch.cuda.device_count() or 2
+
+
+@dataclass(frozen=True)
+class Options:
+    """An option that is None is filled in by `settings.resolve`, or is off."""
+
+    model: str | None = None
+    """A Transformers model's name or folder. Default: a small Llama with random weights."""
+    model_config: dict[str, Any] | None = None
+    """Changes to the model's configuration, such as {num_hidden_layers: 2}."""
+    rope_scaling: dict[str, Any] | None = None
+    """Changes to RoPE that extend the context, such as {rope_type: yarn} or {rope_theta: 5e6}."""
+    tokenizer: str | None = None
+    """A tokenizer's name or folder, or "bytes". Default: the model's."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model or the tokenizer."""
+    allow_untested: bool = False
+    """Accept a model family that ringflash has not been tested on."""
+
+    data: tuple[str, ...] = ()
+    """Text, JSON Lines or Parquet files, or folders of them. Default: Python's standard library."""
+    held_out: float | None = None
+    """The fraction of the documents to keep for evaluation. Default: 0, or 0.01 without --data."""
+    eval_data: tuple[str, ...] = ()
+    """Files or folders to evaluate on, in place of --held-out."""
+    eval_every: int | None = None
+    """Steps between evaluations. Default: only before the first step and after the last."""
+    eval_sequences: int = 8
+    """The most sequences that an evaluation reads."""
+    cache: str | None = None
+    """The folder for tokenised data. Default: ~/.cache/ringflash/data."""
+
+    tokens: int | None = None
+    """The context length. Default: 32768 on GPUs and 1024 on CPU, or the model's if that is less."""
+    batch: int | None = None
+    """Sequences in each step, over the whole job. Default: 1."""
+    steps: int | None = None
+    """The last step. Default: 200."""
+    lr: float | None = None
+    """The peak learning rate. Default: 2e-5, or 1e-3 for random weights."""
+    warmup: int | None = None
+    """Steps over which the learning rate rises to its peak. Default: 10."""
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    """The learning rate after the warm-up. Default: constant; the others fall to a tenth."""
+    betas: tuple[float, ...] | None = None
+    """AdamW's two decay rates. Default: 0.9 0.95."""
+    weight_decay: float | None = None
+    """AdamW's weight decay, on matrices alone. Default: 0."""
+    clip: float | None = None
+    """The largest gradient norm; 0 for no limit. Default: 1."""
+    seed: int | None = None
+    """Fixes the data's order, random weights and dropout. Default: 0."""
+    dtype: Literal["bfloat16", "float32"] | None = None
+    """What the model computes in; updates are always fp32. Default: bfloat16 on GPUs alone."""
+
+    ranks: int = field(default_factory=_default_ranks)
+    """Processes to start on this machine. Default: one a GPU, or 2 on CPU."""
+    ring_size: int | None = None
+    """Ranks that share a sequence. Default: all."""
+    head_parallel: int | None = None
+    """Ranks of a ring that split the heads among them. Default: 1."""
+    timeout: float | None = None
+    """Seconds that a rank waits for another. Default: 600."""
+    engine: Literal["deepspeed", "fsdp", "ddp"] = "deepspeed"
+    """What averages the gradients and holds the optimizer's state."""
+    deepspeed: str | None = None
+    """A DeepSpeed configuration file. Default: ZeRO stage 2."""
+    backend: Literal["hopper", "portable", "eager"] | None = None
+    """The attention kernels. Default: the fastest that fit."""
+
+    checkpointing: bool = False
+    """Recompute each layer in backward, all but its attention."""
+    offload: bool = False
+    """Keep what --checkpointing saves in host memory."""
+    tiled_mlp: bool = False
+    """Compute each MLP in tiles of tokens."""
+    tiled_loss: bool = True
+    """Compute the loss in tiles of tokens, never holding all logits."""
+
+    out: str | None = None
+    """The run's folder. Default: runs/1, then runs/2 and so on."""
+    save_every: int | None = None
+    """Steps between checkpoints. Default: every 15 minutes. The last step is always saved."""
+    keep: int = 2
+    """How many checkpoints to keep."""
+    resume: bool = False
+    """Go on from the folder's last checkpoint, or from step 1 if it has none."""
+
+    wandb_project: str | None = None
+    """Log to this W&B project. Default: offline, into the run's folder."""
+    prometheus: str | None = None
+    """Serve metrics at PORT on 127.0.0.1, or at HOST:PORT."""
+    profile: bool = False
+    """Write each rank's trace of the third step into the run's folder."""
+    check_attention: bool = False
+    """Check every attention result, and recompute in fp32 one that is not finite."""
+    max_skips: int = 5
+    """Stop after this many steps in a row whose loss or gradient is not finite."""
+    watchdog: float = 10.0
+    """End the job if attention takes 5 s plus this many times its predicted time; 0 for never."""
+
+    def __post_init__(self) -> None:
+        self._check_ranges()
+        if self.deepspeed and self.engine != "deepspeed":
+            raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
+        if self.offload and not self.checkpointing:
+            raise ValueError("--offload moves what --checkpointing saves. Pass both.")
+        if self.held_out and self.eval_data:
+            raise ValueError("--held-out and --eval-data both choose what to evaluate on. Drop one.")
+        for name in ("model", "tokenizer", "data", "eval_data", "deepspeed", "out", "cache"):
+            if (value := getattr(self, name)) == "" or (isinstance(value, tuple) and "" in value):
+                raise ValueError(f"{name} is an empty name. Is a shell variable unset?")
+
+    def _check_ranges(self) -> None:
+        for name, (least, below) in _RANGES.items():
+            value = getattr(self, name)
+            for number in value if isinstance(value, tuple) else [value]:
+                if number is not None and not least <= number < below:
+                    limit = "" if below == math.inf else f" and less than {below:,}"
+                    raise ValueError(f"{name} is {number}, and must be at least {least}{limit}.")
+        if self.betas is not None and len(self.betas) != 2:
+            raise ValueError(f"betas is {list(self.betas)}, and must be two numbers.")
+
+
+_COUNTS = "eval_every eval_sequences batch steps ranks ring_size head_parallel save_every keep max_skips"
+_RANGES: dict[str, tuple[float, float]] = {
+    **dict.fromkeys([*_COUNTS.split(), "timeout"], (1, math.inf)),
+    **dict.fromkeys(["lr", "warmup", "weight_decay", "clip", "watchdog"], (0, math.inf)),
+    "tokens": (2, 2**31),
+    "seed": (0, 2**63),
+    "held_out": (0, 1),
+    "betas": (0, 1),
+}

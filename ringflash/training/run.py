@@ -1,0 +1,120 @@
+"""One run of `ringflash train`, from its options to its exported model."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ringflash.monitor import Monitor, peers
+from ringflash.ring import Ring, job
+from ringflash.training import checkpoints, engines, folder, messages, model, settings, storage
+from ringflash.training.checkpoints import Checkpoint
+from ringflash.training.data import dataset
+from ringflash.training.data.tokenizer import Tokenizer
+from ringflash.training.engines import zero_config
+from ringflash.training.engines.base import WEIGHT
+from ringflash.training.loop import Loop
+from ringflash.training.options import Options
+
+_PROFILED_STEP = 3  # The first two compile kernels and allocate the optimizer's state.
+_NOT_IDENTITY = {"_name_or_path", "transformers_version", "architectures", "dtype"}
+
+log = logging.getLogger(__name__)
+
+
+def run(options: Options) -> None:
+    """Whatever can be refused is refused before the folder is marked as the run's."""
+    zero_file = zero_config.read(options)
+    options = zero_config.merged(options, zero_file)
+    ring = _ring(options)
+    options = zero_config.with_batch(options, zero_file, ring.data_size)
+    with messages.shown(), ExitStack() as held:
+        config = model.read_config(options)
+        out = peers.on_first(lambda: folder.claim(options.out, options.resume, held))
+        checkpoint = peers.on_first(lambda: checkpoints.latest(out))
+        chosen = _settings(options, config, ring, checkpoint)
+        model.extend_context(config, chosen.tokens, options.rope_scaling)
+        tokenizer = model.tokenizer_of(options, config)
+        data = dataset.load(peers.on_first(lambda: dataset.find(options, out)), tokenizer, options, chosen)
+        identity = {"data": data.digest, "model": _described(config)}
+        if checkpoint:
+            checkpoint.check(identity)
+
+        held.enter_context(_explaining_memory(options, chosen, ring))
+        network = model.build(options, config, chosen)
+        engine = engines.create(options.engine, network, chosen, ring, zero_file)
+        messages.describe(options, config, engine, ring, out)
+        loop = Loop(options, ring, engine, data, out, identity, model.window_of(config))
+        if checkpoint:
+            loop.restore(checkpoint)
+            log.info("Resuming from %s.", checkpoint.folder)
+        if loop.progress.step < chosen.steps:
+            with _monitor(loop, network) as monitor:
+                loop.train(monitor)
+        if peers.rank() == 0:
+            _export(loop, network, config, tokenizer)
+
+
+def _ring(options: Options) -> Ring:
+    given = {"size": options.ring_size, "head_parallel": options.head_parallel, "timeout": options.timeout}
+    ring = Ring(**{name: value for name, value in given.items() if value is not None})
+    job.start_alone(ring.device)
+    return ring
+
+
+def _settings(options: Options, config: Any, ring: Ring, checkpoint: Checkpoint | None) -> settings.Settings:
+    saved, gpu = checkpoint.settings if checkpoint else None, ring.device.type == "cuda"
+    chosen = settings.resolve(options, saved, gpu, model.is_pretrained(options.model), model.context_of(config))
+    if checkpoint and checkpoint.progress.step > chosen.steps:
+        raise ValueError(f"steps is {chosen.steps}, but {checkpoint.folder} is further on. Raise it.")
+    return chosen
+
+
+def _described(config: Any) -> dict[str, Any]:
+    entries = json.loads(config.to_json_string(use_diff=False))
+    return {key: value for key, value in entries.items() if key not in _NOT_IDENTITY}
+
+
+def _monitor(loop: Loop, network: torch.nn.Module) -> Monitor:
+    options, chosen, done = loop.options, loop.engine.settings, loop.progress.step
+    shown = {"ranks": peers.size(), "ring_size": loop.ring.size, **dataclasses.asdict(chosen)}
+    return Monitor(
+        loop.ring,
+        network,
+        folder=loop.folder,
+        run_id=peers.on_first(lambda: folder.begin(loop.folder)),
+        config=dataclasses.asdict(options) | shown,
+        first_step=done + 1,
+        last_step=chosen.steps,
+        wandb_project=options.wandb_project,
+        prometheus=options.prometheus,
+        profile=min(done + _PROFILED_STEP, chosen.steps) if options.profile else None,
+        check_attention=options.check_attention,
+        watchdog=options.watchdog,
+    )
+
+
+def _export(loop: Loop, network: torch.nn.Module, config: Any, tokenizer: Tokenizer) -> None:
+    """From the last checkpoint, so that no other rank need wait."""
+    checkpoint, target = checkpoints.latest(loop.folder), loop.folder / "model"
+    assert checkpoint is not None
+    dtype = getattr(torch, loop.engine.settings.dtype)
+    weights = {name: weight.to(dtype) for name, weight in checkpoint.tensors(WEIGHT)}
+    with checkpoints.writing(target, loop.folder), storage.new_folder(target) as draft:
+        model.export(network, config, weights, draft, loop.options)
+        tokenizer.save(draft, max(model.context_of(config), loop.engine.settings.tokens))
+    log.info("The trained model is in %s.", target)
+
+
+@contextmanager
+def _explaining_memory(options: Options, chosen: settings.Settings, ring: Ring) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not messages.is_out_of_memory(error):
+            raise
+        raise MemoryError(messages.out_of_memory(options, chosen, ring, error)) from None

@@ -1,0 +1,23 @@
+"""Turning SIGTERM and Ctrl-C into a wish to stop, which the loop grants after the step."""
+
+import signal
+from typing import Any, Self
+
+
+class Stop:
+    """A second Ctrl-C is not put off. A second SIGTERM is: Slurm and torchrun may each send one."""
+
+    asked_by = 0  # the signal's number
+
+    def __enter__(self) -> Self:
+        self._before = {number: signal.signal(number, self._ask) for number in (signal.SIGTERM, signal.SIGINT)}
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _ask(self, number: int, _: Any) -> None:
+        if self.asked_by == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.asked_by = number

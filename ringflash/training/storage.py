@@ -1,0 +1,77 @@
+"""Files and folders that appear whole or not at all, whenever the process or the machine dies."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ringflash import textfiles
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft to fill, which takes the place of `folder` unless the block raises."""
+    draft = start_draft(folder)
+    try:
+        yield draft
+        publish(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def start_draft(folder: Path) -> Path:
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def publish(folder: Path) -> None:
+    """Put the draft's content on the disk, and only then give it its name."""
+    draft = draft_of(folder)
+    for path in (*draft.iterdir(), draft):
+        flush(path)
+    if folder.exists():
+        remove(folder)
+    draft.rename(folder)
+    flush(folder.parent)
+
+
+def remove(folder: Path) -> None:
+    """Take the name away first, so that half a folder never stands under it."""
+    doomed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = draft_of(path)
+    draft.write_text(text)
+    flush(draft)
+    draft.replace(path)
+
+
+def read_record(path: Path, newest_format: int) -> dict[str, Any]:
+    """A JSON object of ours, in a format that this version knows."""
+    record = textfiles.parse_json(textfiles.read_text(path, limit=1 << 26), str(path))
+    found = record.get("format") if isinstance(record, dict) else None
+    if found not in range(1, newest_format + 1):
+        raise ValueError(
+            f"{path} has format {found!r}, and this ringflash reads up to {newest_format}. "
+            "Upgrade ringflash, if that is what wrote the file."
+        )
+    return record
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

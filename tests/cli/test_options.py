@@ -1,0 +1,107 @@
+import pytest
+
+from ringflash import cli
+from ringflash.cli.options import parse
+from ringflash.training.options import Options
+
+RECIPE = """\
+# A comment.
+model: 007
+data: [a b.txt, "no"]
+lr: 1e-5
+save-every: 10
+checkpointing: yes
+rope_scaling:
+  rope_theta: 5e6
+"""
+MEANT = {
+    "model": "007",
+    "data": ("a b.txt", "no"),
+    "lr": 1e-5,
+    "save_every": 10,
+    "checkpointing": True,
+    "rope_scaling": {"rope_theta": 5e6},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def given(recipe, *flags):
+        (path := tmp_path / "recipe.yaml").write_bytes(recipe if isinstance(recipe, bytes) else recipe.encode())
+        return parse(Options, [str(path), *flags], "train", takes_recipe=True)
+
+    return given
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        RECIPE,
+        RECIPE.encode("utf-8-sig"),
+        RECIPE.replace("\n", "\r\n").encode("utf-16"),
+        RECIPE.replace("  ", "\t").replace("lr: ", "lr:\t").replace("\n", "\t\n"),
+        f"---\n{RECIPE}steps:\n",
+    ],
+    ids=["clean", "mark", "utf-16", "tabs", "a key without a value"],
+)
+def test_a_recipe_reads_the_same_however_it_is_saved(read, recipe):
+    assert read(recipe) == MEANT
+
+
+def test_flags_win_over_the_recipe(read):
+    given = read(RECIPE, "--lr", "0.5", "--no-checkpointing", "--out=null", "--data", "[x]", "a: b")
+    assert given == MEANT | {"lr": 0.5, "checkpointing": False, "out": "null", "data": ("[x]", "a: b")}
+
+
+@pytest.mark.parametrize(
+    "line, complaint",
+    [
+        ("tokns: 5", "Did you mean 'tokens'"),
+        ("steps: many", "steps"),
+        ("steps: 1.5", "steps"),
+        ("engine: zero", "engine"),
+        ("resume: maybe", "true or false"),
+        ("lr: 1", "appears twice"),
+        ("out: [a", "not a valid recipe"),
+        ("out: !!python/name:os.sep", "plain value"),
+        ("eval_data: [&a x, *a]", "aliases"),
+        ("model_config: " + "[" * 500, "nested deeper"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_in_a_recipe_is_named_with_its_line(read, line, complaint):
+    with pytest.raises(ValueError, match=rf"recipe\.yaml, line 9.*{complaint}"):
+        read(RECIPE + line)
+
+
+def test_a_huge_recipe_is_refused(read):
+    with pytest.raises(ValueError, match="more than 65,536 characters"):
+        read("#" * 100_000)
+
+
+@pytest.mark.parametrize(
+    "arguments, complaint",
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train --ring_size 2", "Did you mean --ring-size"),
+        ("train missing.yaml", "missing.yaml"),
+        ("train --tokens 1", "tokens is 1, and must be at least 2"),
+        ("train --lr -1", "lr is -1"),
+        ("train --held-out 1", "less than 1"),
+        ("train --offload", "Pass both"),
+        ("train --engine ddp --deepspeed a.json", "Drop one"),
+        ("train --out=", "empty name"),
+    ],
+)
+def test_a_mistake_on_the_command_line_gets_one_line(arguments, complaint, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(arguments.split())
+    [line] = capsys.readouterr().err.replace("'--ring-size'", "--ring-size").splitlines()
+    assert line.startswith("ringflash: error: ") and complaint in line
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*command.split(), "--help"])
+    assert f"usage: ringflash {command}" in capsys.readouterr().out
