@@ -1,0 +1,58 @@
+"""Llama models with random weights, for the benchmarks of whole models."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+Result = TypeVar("Result")
+
+GIB = 1 << 30
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def random_model(shape: dict[str, Any], name: str | None, layers: int | None, attention: str = "sdpa") -> Any:
+    """A Llama of this `shape`, or the model that `name` configures. It is bfloat16 on a GPU."""
+    if name is None:
+        config = transformers.LlamaConfig(**shape)
+    else:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if layers is not None:
+        config.num_hidden_layers = layers
+        if kinds := getattr(config, "layer_types", None):
+            config.layer_types = (kinds * layers)[:layers]
+    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
+    torch.manual_seed(0)
+    with device():
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+
+
+def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(device())
+
+
+def within_memory(run: Callable[[], Result]) -> tuple[Result, float] | None:
+    """The result and the GPU's peak GiB, weights included; or None if the memory runs out."""
+    gc.collect()
+    if device().type == "cpu":
+        return run(), 0.0
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        return run(), torch.cuda.max_memory_allocated() / GIB
+    except torch.OutOfMemoryError:
+        return None
+
+
+def check_counts(options: Any, *names: str) -> None:
+    for name in names:
+        values = getattr(options, name)
+        for value in values if isinstance(values, tuple) else [values]:
+            if value is not None and value < 1:
+                raise ValueError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
