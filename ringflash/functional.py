@@ -10,6 +10,7 @@ from torch import Tensor
 from ringflash.checks import flag, real_number, whole_number
 from ringflash.kernels import BACKENDS
 from ringflash.ops import Call, attend
+from ringflash.ring import Layout
 from ringflash.spans import Spans, is_integer_tensor
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,7 +24,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     documents: Sequence[int] | Sequence[Sequence[int]] | Tensor | None = None,
-    layout: Any = None,
+    layout: Layout | None = None,
     spans: Spans | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -31,6 +32,7 @@ def attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    precision: str | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -53,6 +55,8 @@ def attention(
         sinks: (heads,). One more logit in each softmax, with no value. It gets a gradient.
         dropout: the probability of dropping each weight.
         seed: fixes dropout's mask. By default it is drawn from torch's generator.
+        precision: "fp8" rounds q, k, v and the weights to 8 bits, on an H100 or H200. Backward runs in
+            16 bits, on the rounded q, k and v.
         deterministic: make the gradients the same, bit for bit, in every run.
         return_lse: also return the log-sum-exp, fp32 (batch, heads, tokens), differentiable.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.
@@ -70,7 +74,7 @@ def attention(
         slopes=_checked_slopes(alibi_slopes, q),
         seed=_seed(seed, dropout, q.device),
         documents=_checked_documents(documents, layout),
-        layout=None if layout is None else layout.handle,
+        layout=None if layout is None else _instance("layout", layout, Layout).handle,
         spans=None if spans is None else _instance("spans", spans, Spans)._handle,
         causal=flag("causal", causal),
         window=None if window is None else whole_number("window", window, least=1),
@@ -78,6 +82,7 @@ def attention(
         softcap=_checked_softcap(softcap),
         dropout=dropout,
         seed_is_drawn=seed is None,
+        fp8=_is_fp8(precision),
         deterministic=flag("deterministic", deterministic),
         backend=_checked_backend(backend),
     )
@@ -217,6 +222,12 @@ def _checked_documents(documents: Any, layout: Any) -> Tensor | None:
     rows = [[whole_number("A document's length", n) for n in row] for row in rows]
     width = max(len(row) for row in rows)
     return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int64, device="cpu")
+
+
+def _is_fp8(precision: str | None) -> bool:
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision must be None or 'fp8', not {precision!r}.")
+    return precision == "fp8"
 
 
 def _checked_backend(backend: str | None) -> str | None:

@@ -43,6 +43,7 @@ class Call(NamedTuple):
     softcap: float | None
     dropout: float
     seed_is_drawn: bool
+    fp8: bool
     deterministic: bool
     backend: str | None
 
@@ -51,9 +52,16 @@ class Call(NamedTuple):
         mask = Mask(self.causal, self.window, documents, None if self.spans is None else lookup(self.spans))
         deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
         scoring = Scoring(
-            self.scale, self.softcap, self.slopes, self.sinks, self.dropout, self.seed, deterministic
+            self.scale,
+            self.softcap,
+            self.slopes,
+            self.sinks,
+            self.dropout,
+            self.seed,
+            deterministic,
+            fp8=self.fp8,
         )
-        backend = choose_backend(self.q, self.v, self.backend)
+        backend = choose_backend(self.q, self.v, self.backend, self.fp8)
         if self.layout is None:
             return local_plan(mask, self.q, self.k), scoring, backend
         chosen = scoring._replace(seed=None) if self.seed_is_drawn else scoring  # what ranks must agree on
@@ -63,7 +71,7 @@ class Call(NamedTuple):
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? documents, "
     "Tensor? layout, Tensor? spans, bool causal, SymInt? window, float scale, float? softcap, "
-    "float dropout, bool seed_is_drawn, bool deterministic, str? backend"
+    "float dropout, bool seed_is_drawn, bool fp8, bool deterministic, str? backend"
 )
 
 ForwardPass = Callable[[Call], list[Tensor]]

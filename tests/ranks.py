@@ -56,9 +56,7 @@ class Pool:
         for rank in range(size):
             variables = {**os.environ, **_torchrun_variables(rank, size, self._store.port)}
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(
-                target=_serve, args=(theirs, variables | (environment or {}), start)
-            )
+            process = _CONTEXT.Process(target=_serve, args=(theirs, variables | (environment or {}), start))
             process.start()
             theirs.close()
             self._pipes.append(ours)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from ringflash.bench.race import Run, graphed, race
+from ringflash.bench.race import Run, check_seconds, graphed, race
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.kernels.decode import Cache, decode
 from ringflash.kernels.decode.call import has_fp8
@@ -50,8 +50,7 @@ class Options(ReportOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.shapes or not 0 < self.seconds <= 60:
-            raise ValueError("Give at least one shape, and --seconds above 0 and at most 60.")
+        check_seconds(self.seconds)
         for shape in self.shapes:
             Shape.parse(shape)
 

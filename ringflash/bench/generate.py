@@ -63,7 +63,9 @@ def figures(options: Options) -> Iterator[Figure]:
 
 def _figures_of(entrant: str, options: Options, logits: dict[str, Tensor]) -> Iterator[Figure]:
     is_stock = entrant in ("eager", "sdpa")
-    model = models.random_model(LLAMA_7B_MQA, options.model, options.layers, entrant if is_stock else "sdpa").eval()
+    model = models.random_model(
+        LLAMA_7B_MQA, options.model, options.layers, entrant if is_stock else "sdpa"
+    ).eval()
     if not is_stock:
         hf.enable(model)
     generate = partial(_generate, model, "static" if entrant == "ringflash" else None)
@@ -84,7 +86,9 @@ def _figures_of(entrant: str, options: Options, logits: dict[str, Tensor]) -> It
             yield Figure(case, name, "peak GiB", gib)
 
 
-def _generate(model: Any, cache: str | None, batch: int, tokens: int, new: int) -> tuple[dict[str, float], Tensor]:
+def _generate(
+    model: Any, cache: str | None, batch: int, tokens: int, new: int
+) -> tuple[dict[str, float], Tensor]:
     """The rates, and the logits of the first new token."""
     ids, timings, logits = models.random_tokens(model, batch, tokens), dict[str, float](), list[Tensor]()
 
@@ -115,4 +119,6 @@ def _generate(model: Any, cache: str | None, batch: int, tokens: int, new: int) 
 def _check(logits: Tensor, expected: Tensor, who: str) -> None:
     error = float((logits - expected).norm() / expected.norm())
     if not error <= _AGREEMENT:
-        raise FloatingPointError(f"{who} gave first logits that differ from the first entrant's by {error:.2g}.")
+        raise FloatingPointError(
+            f"{who} gave first logits that differ from the first entrant's by {error:.2g}."
+        )

@@ -29,7 +29,9 @@ def random_model(shape: dict[str, Any], name: str | None, layers: int | None, at
     dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
     torch.manual_seed(0)
     with device():
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention
+        )
 
 
 def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:

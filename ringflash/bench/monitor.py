@@ -35,7 +35,9 @@ class Options(ReportOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if min(self.tokens - 1, self.layers, self.width, self.rounds, self.steps) < 1 or self.width % 512:
-            raise ValueError("Each number must be positive, --tokens at least 2, and --width a multiple of 512.")
+            raise ValueError(
+                "Each number must be positive, --tokens at least 2, and --width a multiple of 512."
+            )
 
 
 def main(options: Options) -> None:
@@ -104,7 +106,10 @@ def _watched(step: Step, model: torch.nn.Module, ring: Ring, options: Options) -
         monitor.step(loss, options.tokens, grad_norm=norm)
         inside.append(time.perf_counter() - start)
 
-    with tempfile.TemporaryDirectory() as folder, Monitor(ring, model, folder=folder, prometheus=0) as monitor:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Monitor(ring, model, folder=folder, prometheus=0) as monitor,
+    ):
         return _turn(watched_step, options.steps), statistics.median(inside)
 
 

@@ -25,6 +25,13 @@ def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> 
     return {name: statistics.median(seen) for name, seen in times.items()}
 
 
+def check_seconds(seconds: float, rounds: int = 1) -> None:
+    if not 0 < seconds <= 60:
+        raise ValueError(f"--seconds must be above 0 and at most 60, not {seconds}.")
+    if rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, not {rounds}.")
+
+
 def peak_bytes(run: Run) -> int:
     """The most GPU memory that `run` takes beyond what is taken already."""
     torch.cuda.reset_peak_memory_stats()

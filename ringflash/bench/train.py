@@ -106,7 +106,11 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> tu
     start = time.perf_counter()
     loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
-    norms = [torch.linalg.vector_norm(x.grad, dtype=torch.float32) for x in model.parameters() if x.grad is not None]
+    norms = [
+        torch.linalg.vector_norm(x.grad, dtype=torch.float32)
+        for x in model.parameters()
+        if x.grad is not None
+    ]
     optimizer.step()
     optimizer.zero_grad()
     results = loss.item(), torch.stack(norms).norm().item()  # This waits for the GPU.
@@ -130,4 +134,6 @@ def _check(runs: dict[str, Run], case: str) -> None:
     for name in ("loss", "gradient_norm"):
         a, b = getattr(ours, name), getattr(theirs, name)
         if not (math.isfinite(b) and math.isclose(a, b, rel_tol=_AGREEMENT)):
-            raise FloatingPointError(f"{case}: the first step's {name} is {a:.4g} with {first} and {b:.4g} with {last}.")
+            raise FloatingPointError(
+                f"{case}: the first step's {name} is {a:.4g} with {first} and {b:.4g} with {last}."
+            )

@@ -23,13 +23,15 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command("ringflash.training.command", "Train or fine-tune a model.", True),
-    "generate": Command("ringflash.integrations.hf.generate", "Continue a long prompt."),
+    "generate": Command("ringflash.cli.generate", "Continue a long prompt."),
     "plan": Command("ringflash.bench.plan", "Predict a job's work, traffic and memory."),
+    "tune": Command("ringflash.bench.tune", "Find the best tiles for this GPU."),
     "doctor": Command("ringflash.doctor.command", "Check the versions, GPUs, kernels and links."),
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),
+    "bench generate": Command("ringflash.bench.generate", "Time a whole model's generation."),
     "bench monitor": Command("ringflash.bench.monitor", "Time what monitoring costs."),
 }
 
@@ -83,5 +85,5 @@ def _command_name(arguments: list[str]) -> str | None:
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<15}{command.summary}" for name, command in COMMANDS.items())
+    rows = "\n".join(f"  {name:<16}{command.summary}" for name, command in COMMANDS.items())
     return f"usage: ringflash COMMAND [options]\n\n{rows}\n\nEach command takes --help."

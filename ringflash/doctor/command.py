@@ -41,7 +41,9 @@ def main(options: Options) -> None:
     if ring.size > 1:
         lines = links.table(links.measure(ring))
         _say("Links, in GB/s, with all ranks sending at once", *(f"  {line}" for line in lines))
-    failed = sorted({name for theirs in peers.gather(results) for name in theirs if kernels.failed(theirs[name])})
+    failed = sorted(
+        {name for theirs in peers.gather(results) for name in theirs if kernels.failed(theirs[name])}
+    )
     if failed:
         raise ValueError(f"{len(failed)} check(s) failed: {', '.join(failed)}.")
     _say("All checks passed.")

@@ -33,7 +33,10 @@ def check_all(ring: Ring, dtype: torch.dtype, head_size: int) -> dict[str, str]:
         attend = partial(attention, causal=True, documents=_DOCUMENTS, backend=backend)
         checks = {f"{backend} attention": (partial(_both_passes, attend, q, k, v, dout), exact)}
         if backend != "hopper":
-            checks[f"{backend} decoding"] = (partial(_last_row, q, k, v, backend), {"out": exact["out"][:, -1:]})
+            checks[f"{backend} decoding"] = (
+                partial(_last_row, q, k, v, backend),
+                {"out": exact["out"][:, -1:]},
+            )
         reason = refusal(backend, q, v)
         for name, (run, want) in checks.items():
             verdicts[name] = f"not run: {reason}" if reason else _verdict(run, want, dtype)
@@ -48,10 +51,14 @@ def failed(verdict: str) -> bool:
 
 def _verdict(run: Callable[[], Results], exact: Results, dtype: torch.dtype) -> str:
     try:
-        errors = {name: float((x.cpu() - exact[name]).norm() / exact[name].norm()) for name, x in run().items()}
+        errors = {
+            name: float((x.cpu() - exact[name]).norm() / exact[name].norm()) for name, x in run().items()
+        }
     except Exception as error:  # Whatever breaks one kernel, the others are still to be checked.
         return f"{_FAILED}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    wrong = [f"{name} is off by {error:.2g}" for name, error in errors.items() if not error <= _TOLERANCES[dtype]]
+    wrong = [
+        f"{name} is off by {error:.2g}" for name, error in errors.items() if not error <= _TOLERANCES[dtype]
+    ]
     return f"{_FAILED}: {', '.join(wrong)}" if wrong else f"right, to {max(errors.values()):.0e}"
 
 

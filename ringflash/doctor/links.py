@@ -22,7 +22,11 @@ def measure(ring: Ring) -> Speeds:
     ours = torch.zeros((256 if quick else 16) << 20, dtype=torch.uint8, device=ring.device)
     theirs, link, speeds = torch.empty_like(ours), ring.link, {}
     for distance in _distances(ring.size):
-        sender, receiver, best = (ring.rank - distance) % ring.size, (ring.rank + distance) % ring.size, math.inf
+        sender, receiver, best = (
+            (ring.rank - distance) % ring.size,
+            (ring.rank + distance) % ring.size,
+            math.inf,
+        )
         for _ in range(_ROUNDS):
             peers.columns([0], ring.device)  # Start together.
             start = time.perf_counter()
@@ -40,7 +44,10 @@ def table(speeds: Speeds) -> list[str]:
         slowest = sorted(speeds, key=speeds.__getitem__)[:10]
         return [
             f"The median of {len(speeds):,} links is {statistics.median(speeds.values()):.3g}. The slowest:",
-            *(f"rank {sender} to rank {receiver}: {speeds[sender, receiver]:.3g}" for sender, receiver in slowest),
+            *(
+                f"rank {sender} to rank {receiver}: {speeds[sender, receiver]:.3g}"
+                for sender, receiver in slowest
+            ),
         ]
     rows = [["from \\ to", *ranks]]
     rows += [[a, *("-" if a == b else f"{speeds[a, b]:.3g}" for b in ranks)] for a in ranks]

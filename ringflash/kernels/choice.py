@@ -16,8 +16,10 @@ BACKENDS = ("hopper", "portable", "eager")  # fastest first
 RUN_ON_HOPPER = ("3.6.0",)  # the Triton versions under which the `hopper` kernels have passed their tests
 
 
-def choose_backend(q: Tensor, v: Tensor, name: str | None = None) -> Backend:
+def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = False) -> Backend:
     """The back end called `name`, or the fastest that takes these inputs."""
+    if fp8:
+        _check_fp8(q, v, name)
     if name is None:
         names = BACKENDS if q.is_cuda else ("eager",)
         return _load(next(name for name in names if refusal(name, q, v, chosen=False) is None))
@@ -35,6 +37,14 @@ def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
     if fault is not None and not chosen:
         _warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
     return fault
+
+
+def _check_fp8(q: Tensor, v: Tensor, name: str | None) -> None:
+    reason = refusal("hopper", q, v) if name in (None, "hopper") else f"backend is {name!r}"
+    if reason is None and v.shape[3] > 128:
+        reason = f"in FP8 it takes values of size up to 128, not {v.shape[3]}"
+    if reason is not None:
+        raise ValueError(f"precision='fp8' runs on the hopper back end alone, and {reason}. Leave it out.")
 
 
 @functools.cache

@@ -89,7 +89,13 @@ def _rotation(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 @triton.jit
 def _row_starts(
-    packed: tl.tensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
+    packed: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the rows' codes and to their scales."""
     start = packed + ((batch.to(tl.int64) * tokens + rows) * heads + head) * (WIDTH + TAIL)
@@ -126,7 +132,13 @@ def pack_kernel(
 
 @triton.jit
 def _load_rows(
-    packed: tl.tensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
+    packed: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     code_at, scale_at = _row_starts(packed, batch, head, rows, tokens, heads, WIDTH)
     codes = tl.load(code_at[:, None] + tl.arange(0, WIDTH)[None, :], rows[:, None] < tokens, 0)

@@ -16,7 +16,7 @@ def aligned(x: Tensor) -> Tensor:
     if (
         last == 1
         and x.data_ptr() % 16 == 0
-        and all(n == 1 or (0 < s and s % unit == 0) for n, s in zip(x.shape, strides, strict=False))
+        and all(n == 1 or (s > 0 and s % unit == 0) for n, s in zip(x.shape, strides, strict=False))
         and (x.shape[1] == 1 or strides[1] < 2**23)
     ):
         return x

@@ -13,5 +13,7 @@ def explain(device: torch.device, dtype: torch.dtype, head_size: int, name: str 
         return f"the {chosen} back end, as asked"
     if device.type != "cuda":
         return f"the {chosen} back end, since there is no GPU"
-    passed_over = [f" (not {faster}: {refusal(faster, x, x)})" for faster in BACKENDS[: BACKENDS.index(chosen)]]
+    passed_over = [
+        f" (not {faster}: {refusal(faster, x, x)})" for faster in BACKENDS[: BACKENDS.index(chosen)]
+    ]
     return f"the {chosen} back end{''.join(passed_over)}"

@@ -45,7 +45,7 @@ class Guard:
 
 
 def _in_fp32(forward_pass: ForwardPass, call: Call, first: list[Tensor]) -> list[Tensor]:
-    exact = call._replace(q=call.q.float(), k=call.k.float(), v=call.v.float(), backend="eager")
+    exact = call._replace(q=call.q.float(), k=call.k.float(), v=call.v.float(), fp8=False, backend="eager")
     out, *rest = forward_pass(exact)
     return [out.to(first[0].dtype), *rest]
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ringflash import ops, timing
 from ringflash.checks import flag, real_number, whole_number
-from ringflash.monitor import flops, gpu, metrics, peers, watchdog as watching
+from ringflash.monitor import flops, gpu, metrics, peers
+from ringflash.monitor import watchdog as watching
 from ringflash.monitor.background import repeating
 from ringflash.monitor.generation import Stopwatch
 from ringflash.monitor.guard import Guard

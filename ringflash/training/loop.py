@@ -44,7 +44,9 @@ class Loop:
     def train(self, monitor: Monitor) -> None:
         """Run to the last step, which is saved. A signal ends it earlier, with `SystemExit`."""
         last, saved_at, skips = self.engine.settings.steps, time.monotonic(), 0
-        before = {f"initial_{k}": v for k, v in self._evaluate(monitor).items()} if not self.progress.step else {}
+        before = (
+            {f"initial_{k}": v for k, v in self._evaluate(monitor).items()} if not self.progress.step else {}
+        )
         with Stop() as stop:
             while self.progress.step < last:
                 skips = 0 if self._step(monitor, before) else self._skipped(skips + 1)
@@ -53,7 +55,9 @@ class Loop:
                 # Weights whose steps fail may be to blame, and must not push out a good checkpoint.
                 if self.progress.step == last or ((due or stopped_by) and not skips):
                     with monitor.paused():
-                        checkpoints.save(self.folder, self.engine, self.progress, self.identity, self.options.keep)
+                        checkpoints.save(
+                            self.folder, self.engine, self.progress, self.identity, self.options.keep
+                        )
                     saved_at = time.monotonic()
                 if stopped_by and self.progress.step < last:
                     left = peers.on_first(lambda: checkpoints.what_is_left(self.folder))

@@ -53,13 +53,21 @@ def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Pat
     settings, weights = engine.settings, sum(map(math.prod, engine.shapes.values()))
     origin = "pretrained" if model.is_pretrained(options.model) else "random"
     log.info("Model: %s, with %s %s weights.", options.model or "a small Llama", f"{weights:,}", origin)
-    log.info("Steps: %d, each of %d x %s tokens, in %s.", settings.steps, settings.batch, f"{settings.tokens:,}", settings.dtype)
+    log.info(
+        "Steps: %d, each of %d x %s tokens, in %s.",
+        settings.steps,
+        settings.batch,
+        f"{settings.tokens:,}",
+        settings.dtype,
+    )
     device = torch.cuda.get_device_name(ring.device) if ring.device.type == "cuda" else "CPU"
     log.info("Ranks: %d on %s, in rings of %d, under %s.", peers.size(), device, ring.size, engine.name)
     if job.sharing_gpus():
         log.warning("There are more ranks than GPUs, so ranks share a GPU over NCCL, which is slow.")
     if settings.batch < ring.data_size:
-        log.warning("A batch of %d leaves some of the %d rings idle. Raise --batch.", settings.batch, ring.data_size)
+        log.warning(
+            "A batch of %d leaves some of the %d rings idle. Raise --batch.", settings.batch, ring.data_size
+        )
     dtype = getattr(torch, settings.dtype)
     log.info("Attention: %s.", backends.explain(ring.device, dtype, model.head_size(config), options.backend))
     log.info("Folder: %s", out)

@@ -68,7 +68,9 @@ def _ring(options: Options) -> Ring:
 
 def _settings(options: Options, config: Any, ring: Ring, checkpoint: Checkpoint | None) -> settings.Settings:
     saved, gpu = checkpoint.settings if checkpoint else None, ring.device.type == "cuda"
-    chosen = settings.resolve(options, saved, gpu, model.is_pretrained(options.model), model.context_of(config))
+    chosen = settings.resolve(
+        options, saved, gpu, model.is_pretrained(options.model), model.context_of(config)
+    )
     if checkpoint and checkpoint.progress.step > chosen.steps:
         raise ValueError(f"steps is {chosen.steps}, but {checkpoint.folder} is further on. Raise it.")
     return chosen

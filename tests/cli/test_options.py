@@ -27,7 +27,9 @@ MEANT = {
 @pytest.fixture
 def read(tmp_path):
     def given(recipe, *flags):
-        (path := tmp_path / "recipe.yaml").write_bytes(recipe if isinstance(recipe, bytes) else recipe.encode())
+        (path := tmp_path / "recipe.yaml").write_bytes(
+            recipe if isinstance(recipe, bytes) else recipe.encode()
+        )
         return parse(Options, [str(path), *flags], "train", takes_recipe=True)
 
     return given

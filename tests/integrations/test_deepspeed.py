@@ -117,7 +117,14 @@ def completed():
 
 
 def test_the_batch_counts_real_sequences_and_auto_values_are_filled_in():
-    expected = {"untouched": True, "rings": (2, 2), "accumulation": 3, "bf16": True, "bucket": 32 * 32, "lr": 0.25}
+    expected = {
+        "untouched": True,
+        "rings": (2, 2),
+        "accumulation": 3,
+        "bf16": True,
+        "bucket": 32 * 32,
+        "lr": 0.25,
+    }
     assert ranks.run(4, completed) == [expected] * 4
 
 

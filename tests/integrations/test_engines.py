@@ -22,7 +22,10 @@ LR = 0.05
 def samples(*targets, length=64):
     """Documents of one length, and labels that leave each this many targets at its end."""
     texts = documents(*[length] * len(targets))
-    labels = [text.masked_fill(torch.arange(length) < length - n, -100) for text, n in zip(texts, targets, strict=True)]
+    labels = [
+        text.masked_fill(torch.arange(length) < length - n, -100)
+        for text, n in zip(texts, targets, strict=True)
+    ]
     return texts, labels
 
 
@@ -63,13 +66,23 @@ def start(kind, model, ring, batch, accumulation):
         "gradient_accumulation_steps": accumulation,
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": int(kind[-1]), "stage3_param_persistence_threshold": 0, **SMALL_BUCKETS},
+        "zero_optimization": {
+            "stage": int(kind[-1]),
+            "stage3_param_persistence_threshold": 0,
+            **SMALL_BUCKETS,
+        },
     }
-    engine = initialize(model=model, config=config, ring=ring, optimizer=torch.optim.SGD(model.parameters(), LR))[0]
+    engine = initialize(
+        model=model, config=config, ring=ring, optimizer=torch.optim.SGD(model.parameters(), LR)
+    )[0]
     return engine, engine
 
 
-SMALL_BUCKETS = {"reduce_bucket_size": 4096, "allgather_bucket_size": 65536, "stage3_prefetch_bucket_size": 4096}
+SMALL_BUCKETS = {
+    "reduce_bucket_size": 4096,
+    "allgather_bucket_size": 65536,
+    "stage3_prefetch_bucket_size": 4096,
+}
 
 
 def weights(model):
@@ -139,7 +152,9 @@ def _deepspeed_is_installed(request):
         pytest.importorskip("deepspeed")
 
 
-@pytest.mark.parametrize(("ring_size", "accumulation"), [(2, 2), (2, 1), (4, 2), pytest.param(4, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("ring_size", "accumulation"), [(2, 2), (2, 1), (4, 2), pytest.param(4, 1, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", ENGINES)
 def test_four_ranks_with_uneven_targets_update_as_one_process(kind, ring_size, accumulation):
     assert_follows(ranks.run(4, trained, kind, ring_size, accumulation, UNEVEN)[0], UNEVEN)
@@ -198,6 +213,8 @@ def trained_on_preferences(kind):
 @pytest.mark.parametrize("kind", ["zero3", "fsdp", "ddp"])
 def test_a_loss_on_log_probabilities_updates_as_one_process(kind):
     def objective(model):
-        return preference(torch.stack([-stock_loss(model, [text]) * (len(text) - 1) for text in PAIR])[:, None])
+        return preference(
+            torch.stack([-stock_loss(model, [text]) * (len(text) - 1) for text in PAIR])[:, None]
+        )
 
     assert_same(ranks.run(4, trained_on_preferences, kind)[0], one_process(objective)[0], 1e-3)

@@ -138,7 +138,9 @@ def check_one_step(order, cache_dtype):
     slots = torch.stack([filled.table[row, slot // 16].long() * 16 + slot % 16 for row, slot in places])
     k, v = (torch.stack([rows[row][slot] for row, slot in places]) for rows in (keys, values))
     offsets, q = integers([0, *queries]).cumsum(0).int(), reference.inputs(len(places))[0][0]
-    common = CommonAttentionMetadata(offsets, offsets.cpu(), integers(lengths), 5, len(q), 130, 140, filled.table, slots)
+    common = CommonAttentionMetadata(
+        offsets, offsets.cpu(), integers(lengths), 5, len(q), 130, 140, filled.table, slots
+    )
 
     backend = AttentionBackendEnum["RINGFLASH"].get_class()
     batch = backend.get_builder_cls()(None, [], VllmConfig(), DEVICE).build(0, common)

@@ -71,7 +71,9 @@ def launch(backend, case, tokens=256, mask=None):
     sizes, *words = case.split("/")
     dims = [int(n) for n in sizes.split("-")]
     dtype = next((getattr(torch, word) for word in words if "float" in word), torch.bfloat16)
-    scoring = Scoring(0.1, **{k: v for word in words if "float" not in word for k, v in OPTIONS[word].items()})
+    scoring = Scoring(
+        0.1, **{k: v for word in words if "float" not in word for k, v in OPTIONS[word].items()}
+    )
     q, k, v = (torch.zeros(1, tokens, *s, dtype=dtype) for s in ((8, dims[0]), (2, dims[0]), (2, dims[-1])))
     plan = LocalPlan(mask or Mask(causal=True), 1, tokens, tokens, q.device)
     result = plan.forward(q, k, v, scoring, backend)

@@ -16,7 +16,9 @@ __all__ = ["NAME", "backward", "forward", "refusal", "row_stats"]
 
 def refusal(q: Tensor, v: Tensor) -> str | None:
     if not q.is_cuda or current_target().capability != 90:
-        return f"it needs an H100 or H200, not {torch.cuda.get_device_name(q.device) if q.is_cuda else q.device}"
+        return (
+            f"it needs an H100 or H200, not {torch.cuda.get_device_name(q.device) if q.is_cuda else q.device}"
+        )
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16, not float32"
     batch, tokens, heads, _ = q.shape

@@ -4,9 +4,6 @@ One warp loads the queries, two warpgroups compute, and a fourth warp sends dQ's
 order varies from run to run, so a deterministic call leaves dQ to the portable kernel.
 """
 
-from typing import Any
-
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,10 +24,8 @@ from ringflash.kernels.hopper.pipeline import (
     Channel,
     add_rows,
     channel,
-    column_numbers,
     fetch,
     release,
-    row_numbers,
     slot,
     tiles_of,
     wait_drained,
@@ -40,7 +35,6 @@ from ringflash.kernels.hopper.pipeline import (
 from ringflash.kernels.portable.backward_pass import add_dq
 from ringflash.kernels.scores import Shaping, gained
 from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
-from ringflash.kernels.target import current_target
 
 _STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 
@@ -125,8 +119,14 @@ def backward_kernel(
         fence_async_shared()
         gl.warp_specialize(
             [
-                (_differentiate, (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0))),
-                (_differentiate, (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1))),
+                (
+                    _differentiate,
+                    (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0)),
+                ),
+                (
+                    _differentiate,
+                    (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1)),
+                ),
                 (_load, (job, channels, sources)),
                 (_send_dq, (job, dq, DQ)),
             ],
@@ -137,8 +137,14 @@ def backward_kernel(
         fence_async_shared()
         gl.warp_specialize(
             [
-                (_differentiate, (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0))),
-                (_differentiate, (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1))),
+                (
+                    _differentiate,
+                    (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0)),
+                ),
+                (
+                    _differentiate,
+                    (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1)),
+                ),
                 (_load, (job, channels, sources)),
             ],
             [4, 1],
@@ -201,7 +207,9 @@ def _differentiate(
 
 
 @gluon.jit
-def _add(total: gl.tensor, x: gl.tensor, job: Job, ROW: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr) -> None:
+def _add(
+    total: gl.tensor, x: gl.tensor, job: Job, ROW: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr
+) -> None:
     """Add `x` to this program's tile of dK or dV, from (ROW, COLUMN) on."""
     first = job.place.first + ROW
     total += ((job.place.batch.to(gl.int64) * job.n_keys + first) * job.kv_heads + job.place.kv_head) * DIM

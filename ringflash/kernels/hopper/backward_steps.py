@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ringflash.kernels.hopper.pipeline import (
     Channel,
-    column_numbers,
     add_rows,
+    column_numbers,
     in_spans,
     left_operand,
     meet,
@@ -66,7 +66,10 @@ class Channels(NamedTuple):
 @gluon.jit
 def step_of(job: Job, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The head and first row of step n."""
-    tile, member = n.to(gl.uint32) // job.own_heads.to(gl.uint32), n.to(gl.uint32) % job.own_heads.to(gl.uint32)
+    tile, member = (
+        n.to(gl.uint32) // job.own_heads.to(gl.uint32),
+        n.to(gl.uint32) % job.own_heads.to(gl.uint32),
+    )
     return job.place.head + member.to(gl.int32), job.sweep.start + tile.to(gl.int32) * 64
 
 
@@ -98,7 +101,10 @@ def _score_gradients(
     first = gl.multiple_of(first + ROW, 32)
     own, rows = job.place.first + KEY + row_numbers(ROWS)[:, None], column_numbers(ROWS)[None, :]
     batch_head = batch_head_of(job, head)
-    query, key = query_tokens(shaping, first + rows, batch_head * padded(job.n_queries)), key_tokens(shaping, own)
+    query, key = (
+        query_tokens(shaping, first + rows, batch_head * padded(job.n_queries)),
+        key_tokens(shaping, own),
+    )
     slope = slope_of(shaping, batch_head)
     lse = channels.stats.index((n & 1) * 2).slice(ROW, ROWS).load(BY_COLUMN)
     x, cap_slope = logits(warpgroup_mma_wait(1, deps=[s]), shaping, slope, query, key, True)
@@ -178,7 +184,9 @@ def wide_sweep(
         dk_sum = warpgroup_mma(whole_ds, _half_of(tile(channels.q, n), HALF), dk, is_async=True)
         if WITH_DQ:
             head, first = step_of(job, n)
-            at = ((job.place.batch.to(gl.int64) * job.n_queries + first) * job.heads + head) * DIM + WIDTH * HALF
+            at = (
+                (job.place.batch.to(gl.int64) * job.n_queries + first) * job.heads + head
+            ) * DIM + WIDTH * HALF
             dq = warpgroup_mma_wait(2, deps=[dq])
             add_rows(DQ + at, dq, job.n_queries - first, job.heads * DIM, DIM - WIDTH * HALF)
         dv, dk = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])

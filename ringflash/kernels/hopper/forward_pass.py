@@ -42,7 +42,6 @@ from ringflash.kernels.hopper.pipeline import (
     fetch,
     meet,
     pass_by,
-    plain,
     row_numbers,
     tile,
     tiles_of,
@@ -208,7 +207,9 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
         pass_by(TURN)
     for member in range(job.own_heads):
         task = attempt * job.own_heads + member
-        own = Tile(job.place.batch, job.place.head + member, job.place.first + 64 * HALF, job.heads, job.n_queries)
+        own = Tile(
+            job.place.batch, job.place.head + member, job.place.first + 64 * HALF, job.heads, job.n_queries
+        )
         rows = _rows(job, channels, shaping, scales, own, task, HALF)
         m, l, o = load_state(memory, own, job.resume, STEP, WIDTH, VALUE_DIM)
         wait_filled(channels.q, 2 * task + HALF)
@@ -231,7 +232,13 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
 
 @gluon.jit
 def _rows(
-    job: Job, channels: Channels, shaping: Shaping, scales: fp8.Scales, own: Tile, task: gl.tensor, HALF: gl.constexpr
+    job: Job,
+    channels: Channels,
+    shaping: Shaping,
+    scales: fp8.Scales,
+    own: Tile,
+    task: gl.tensor,
+    HALF: gl.constexpr,
 ) -> Rows:
     STEP: gl.constexpr = channels.k.slots.shape[3]
     rows = own.first + row_numbers(STEP)[:, None]
@@ -240,7 +247,9 @@ def _rows(
     query = query_tokens(shaping, rows, batch_head_of(own) * padded(job.n_queries))
     scale, key_scales = 1.0, 0
     if scales is not None:
-        at, exists = pointers(scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4)
+        at, exists = pointers(
+            scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4
+        )
         scale, key_scales = gl.load(at, exists, 1.0), scales.k + _first_scale(job, own, STEP)
     end = (task + 1) * job.sweep.count
     return Rows(tile(channels.q, HALF), job.sweep, end, lo, hi, slope, query, scale, key_scales)
@@ -275,7 +284,9 @@ def _sweep(
 
 
 @gluon.jit
-def _settle(flags: gl.shared_memory_descriptor, l: gl.tensor, attempt: gl.tensor, member: gl.tensor) -> gl.tensor:
+def _settle(
+    flags: gl.shared_memory_descriptor, l: gl.tensor, attempt: gl.tensor, member: gl.tensor
+) -> gl.tensor:
     """The rows to store: at first those in range, and in a second attempt the others."""
     bits = flags.load(l.type.layout)
     bits |= gl.where((l < LARGEST_SUM) | (attempt > 0), 0, 1 << member)
@@ -302,7 +313,9 @@ def _sweep_fp8(
     while n < rows.end:
         key = first_key(rows.sweep, rows.end, n, STEP)
         scale, next_block = gl.load(value_scales + key // STEP), n + key % fp8.VALUE_BLOCK // STEP + 1
-        sums = continue_sweep(sums, rows, channels, shaping, n + 1, gl.minimum(next_block + 1, rows.end), FOLLOW, HALF)
+        sums = continue_sweep(
+            sums, rows, channels, shaping, n + 1, gl.minimum(next_block + 1, rows.end), FOLLOW, HALF
+        )
         block = sums.o
         if next_block >= rows.end:
             block = end_sweep(sums, rows, channels, HALF)

@@ -62,7 +62,9 @@ def store_state(
 ) -> None:
     rows = own.first + gl.arange(0, 64, m.type.layout)
     row_at, live = batch_head_of(own) * own.n_queries + rows, wanted & (rows < own.n_queries)
-    at, exists = pointers(memory.o, own, row_numbers(o.shape[1])[:, None], column_numbers(o.shape[1])[None, :], DIM)
+    at, exists = pointers(
+        memory.o, own, row_numbers(o.shape[1])[:, None], column_numbers(o.shape[1])[None, :], DIM
+    )
     gl.store(memory.m + row_at, m, live)
     gl.store(memory.l + row_at, l, live)
     gl.store(at, o, exists & by_row(wanted, o))
@@ -77,6 +79,9 @@ def store_result(
     gl.store(memory.lse + batch_head_of(own) * own.n_queries + rows, lse, rows < own.n_queries)
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     out = gl.convert_layout((o * by_row(factor, o)).to(memory.out.dtype.element_ty), LINES)
-    lines, dims = gl.arange(0, 64, gl.SliceLayout(1, LINES)), gl.arange(0, o.shape[1], gl.SliceLayout(0, LINES))
+    lines, dims = (
+        gl.arange(0, 64, gl.SliceLayout(1, LINES)),
+        gl.arange(0, o.shape[1], gl.SliceLayout(0, LINES)),
+    )
     at, exists = pointers(memory.out, own, lines[:, None], dims[None, :], DIM)
     gl.store(at, out, exists)

@@ -67,7 +67,13 @@ def first_key(sweep: Sweep, end: gl.tensor, n: gl.tensor, STEP: gl.constexpr) ->
 
 @gluon.jit
 def start_sweep(
-    m: gl.tensor, l: gl.tensor, o: gl.tensor, rows: Rows, channels: Channels, shaping: Shaping, WAY: gl.constexpr
+    m: gl.tensor,
+    l: gl.tensor,
+    o: gl.tensor,
+    rows: Rows,
+    channels: Channels,
+    shaping: Shaping,
+    WAY: gl.constexpr,
 ) -> Sums:
     n = rows.end - rows.sweep.count
     wait_filled(channels.k, n)

@@ -13,7 +13,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ringflash.kernels.hopper.dialect import copy_to_shared
 from ringflash.kernels.operands import aligned, heads_first, tile_width
 
-_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32, torch.float8_e4m3fn: gl.float8e4nv}
+_DTYPES = {
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.float32: gl.float32,
+    torch.float8_e4m3fn: gl.float8e4nv,
+}
 _FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
     "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
     " mov.b32 $0, {a, b}; }"
@@ -184,7 +189,9 @@ def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
     """
     if right.dtype == gl.float8e4nv:
         x = x.reshape([64, x.shape[1] // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
-        x = gl.convert_layout(x, gl.DotOperandLayout(0, mma_layout(right.shape[1], 32), 4), assert_trivial=True)
+        x = gl.convert_layout(
+            x, gl.DotOperandLayout(0, mma_layout(right.shape[1], 32), 4), assert_trivial=True
+        )
         return gl.inline_asm_elementwise(_FOUR_TO_FP8, "=r,r,r,r,r", [x], right.dtype, True, 4)
     else:
         return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))

@@ -3,7 +3,6 @@
 That takes seven products where five would do, but dQ then needs no atomic additions.
 """
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,7 +33,16 @@ from ringflash.kernels.scores import (
     slope_of,
     weights,
 )
-from ringflash.kernels.sweeps import key_grid, load_spans, padded, place_of, query_grid, spans_of, sweep_of, within
+from ringflash.kernels.sweeps import (
+    key_grid,
+    load_spans,
+    padded,
+    place_of,
+    query_grid,
+    spans_of,
+    sweep_of,
+    within,
+)
 
 _SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
 

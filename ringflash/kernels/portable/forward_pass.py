@@ -1,6 +1,5 @@
 """Forward: a program keeps a tile of queries and streams the keys past it."""
 
-
 import triton
 import triton.language as tl
 
@@ -58,7 +57,9 @@ def forward(
     )
 
 
-@triton.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast", "resume", "finish"])
+@triton.jit(
+    do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast", "resume", "finish"]
+)
 def forward_kernel(
     Q: "Source",
     K: "Source",
@@ -97,7 +98,10 @@ def forward_kernel(
 
     q = load_tile(Q, batch, head, first, n_queries, OWN, DIM)
     lo, hi = load_spans(spans, n_queries, rows[:, None])
-    slope, query = slope_of(shaping, batch_head), query_tokens(shaping, rows[:, None], batch_head * padded(n_queries))
+    slope, query = (
+        slope_of(shaping, batch_head),
+        query_tokens(shaping, rows[:, None], batch_head * padded(n_queries)),
+    )
     for MASKED in tl.static_range(2):
         for n in range(steps_in(sweep, MASKED)):
             start = step_start(sweep, n, MASKED, STEP)

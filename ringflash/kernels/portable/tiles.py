@@ -104,14 +104,22 @@ def load_tile(
         tile = x.load([batch, head, first, 0]).reshape(ROWS, width(DIM))
     else:
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM, LEAST))[None, :]
-        base = x.base + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
+        base = (
+            x.base + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
+        )
         tile = tl.load(base + (rows * x.token + dims), (rows < tokens - first) & (dims < DIM), 0.0)
     return tile
 
 
 @triton.jit
 def dense_tile(
-    batch: tl.tensor, head: tl.tensor, own: tl.tensor, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, LEAST: tl.constexpr = 16
+    batch: tl.tensor,
+    head: tl.tensor,
+    own: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    LEAST: tl.constexpr = 16,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of the tokens `own` in a contiguous tensor, and which of them exist."""
     dims = tl.arange(0, width(DIM, LEAST))[None, :]

@@ -42,9 +42,7 @@ def find_files(paths: Iterable[str], but: Iterable[Path] = ()) -> list[Path]:
 def standard_library() -> list[Path]:
     """The source of the running Python's own modules."""
     return [
-        path
-        for path in _walk(Path(sysconfig.get_path("stdlib")), skip=_NOT_LIBRARY)
-        if path.suffix == ".py"
+        path for path in _walk(Path(sysconfig.get_path("stdlib")), skip=_NOT_LIBRARY) if path.suffix == ".py"
     ]
 
 

@@ -96,9 +96,7 @@ class Tokenizer:
         self._check_vocabulary(int(ids.min(initial=0)), record.where)
         self._check_vocabulary(int(ids.max(initial=0)), record.where)
         if ((labels != ids) & (labels != IGNORED_LABEL)).any():
-            raise ValueError(
-                f"{record.where}: each label must equal its own token, unshifted, or be -100."
-            )
+            raise ValueError(f"{record.where}: each label must equal its own token, unshifted, or be -100.")
         return _marked(ids, targets=labels == ids)[real != 0]
 
     def _check_vocabulary(self, token: int, where: str) -> None:

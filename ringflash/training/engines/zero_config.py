@@ -121,5 +121,7 @@ def _with(options: Options, values: dict[str, Any]) -> Options:
 
 def _at(config: dict[str, Any], path: str) -> Any:
     """The value at a dotted path, or None if it is missing or "auto"."""
-    value: Any = reduce(lambda at, key: at.get(key) if isinstance(at, dict) else None, path.split("."), config)
+    value: Any = reduce(
+        lambda at, key: at.get(key) if isinstance(at, dict) else None, path.split("."), config
+    )
     return None if value == "auto" else tuple(value) if isinstance(value, list) else value

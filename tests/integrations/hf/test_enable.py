@@ -48,7 +48,9 @@ def flattened(texts=TEXTS):
 def test_plain_padded_and_packed_batches_equal_stock(family):
     models.require(family)
     ids = TEXTS[0][None]
-    assert_same(step(hf.enable(build(family)), {"input_ids": ids, "labels": ids}), expected(build(family), TEXTS[:1]))
+    assert_same(
+        step(hf.enable(build(family)), {"input_ids": ids, "labels": ids}), expected(build(family), TEXTS[:1])
+    )
     for batch in (padded(TEXTS), flattened()):
         assert_same(step(hf.enable(build(family)), batch), expected(build(family)))
 

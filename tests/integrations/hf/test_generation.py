@@ -21,7 +21,9 @@ def prompts(kind):
 def generated(model, kind, **settings):
     """The tokens, and the logits that each was chosen from."""
     settings = {"max_new_tokens": 10, "do_sample": False} | settings
-    result = model.eval().generate(**prompts(kind), output_logits=True, return_dict_in_generate=True, **settings)
+    result = model.eval().generate(
+        **prompts(kind), output_logits=True, return_dict_in_generate=True, **settings
+    )
     return result.sequences.cpu(), torch.stack(result.logits).cpu()
 
 
@@ -56,12 +58,16 @@ def test_chunks_fill_a_static_cache():
 
 
 def test_speculative_decoding_equals_stock():
-    got = generated(hf.enable(build()), "single", assistant_model=hf.enable(build(num_hidden_layers=1)).eval())
+    got = generated(
+        hf.enable(build()), "single", assistant_model=hf.enable(build(num_hidden_layers=1)).eval()
+    )
     assert torch.equal(got[0], generated(build(), "single")[0])
 
 
 def test_the_triton_kernels_generate_as_stock():
-    got = generated(hf.enable(build(), backend="portable"), "padded", max_new_tokens=3, cache_implementation="static")
+    got = generated(
+        hf.enable(build(), backend="portable"), "padded", max_new_tokens=3, cache_implementation="static"
+    )
     assert_as_stock(got, "llama", "padded", max_new_tokens=3)
 
 
@@ -108,7 +114,9 @@ def shares_and_exchanges():
     cache = result[hf.internals.CACHE]
     longer = torch.cat([result.sequences, result.sequences[:, :5]], 1)
     held = cache.layers[0].held
-    more = model.generate(longer, attention_mask=torch.ones_like(longer), max_new_tokens=3, **{hf.internals.CACHE: cache})
+    more = model.generate(
+        longer, attention_mask=torch.ones_like(longer), max_new_tokens=3, **{hf.internals.CACHE: cache}
+    )
     return held, longer.cpu(), more.cpu()
 
 

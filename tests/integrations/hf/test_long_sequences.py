@@ -50,7 +50,9 @@ def assert_agree(size, tokens, layers, heads):
     alone, sharded = first_step(tokens, layers, heads), ranks.run(size, first_step, tokens, layers, heads)[0]
     errors = {name: float((sharded[name] - x).norm() / x.norm()) for name, x in alone.items()}
     worst = max(errors, key=errors.get)
-    print(f"{tokens:,} tokens on {size} ranks: the loss is off by {errors['loss']:.1e}, {worst} by {errors[worst]:.2%}")
+    print(
+        f"{tokens:,} tokens on {size} ranks: the loss is off by {errors['loss']:.1e}, {worst} by {errors[worst]:.2%}"
+    )
     assert errors["loss"] < 1e-3 and all(error < 0.03 for error in errors.values()), errors
 
 
@@ -80,7 +82,12 @@ def test_a_million_tokens_at_width_2048_take_less_than_80_gb():
     torch.cuda.reset_peak_memory_stats()
     model(**ringflash.Ring().shard(batch)).loss.backward()
     optimizer.step()
-    errors = {name: float((x.grad.cpu() - expected[name]).norm() / expected[name].norm()) for name, x in model.named_parameters()}
-    print(f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, worst gradient off by {max(errors.values()):.2%}")
+    errors = {
+        name: float((x.grad.cpu() - expected[name]).norm() / expected[name].norm())
+        for name, x in model.named_parameters()
+    }
+    print(
+        f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, worst gradient off by {max(errors.values()):.2%}"
+    )
     assert torch.cuda.max_memory_allocated() < 80e9
     assert all(error < 0.03 for error in errors.values()), errors  # 128 copies of a document equal one.

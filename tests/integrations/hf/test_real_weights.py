@@ -21,7 +21,9 @@ QUESTIONS = ["Why is the sky blue?", "Name three rivers in Europe, and say which
 
 
 def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").to(DEVICE)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").to(
+        DEVICE
+    )
 
 
 @torch.no_grad()
@@ -35,7 +37,9 @@ def sharded_perplexity(name, ids):
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 @torch.no_grad()
 def test_perplexity_over_a_ring_is_within_a_thousandth_of_stock(name):
-    ids = AutoTokenizer.from_pretrained(name)(inspect.getsource(json), return_tensors="pt").input_ids[:, :1000]
+    ids = AutoTokenizer.from_pretrained(name)(inspect.getsource(json), return_tensors="pt").input_ids[
+        :, :1000
+    ]
     stock = math.exp(load(name)(ids.to(DEVICE), labels=ids.to(DEVICE)).loss)
     sharded = ranks.run(2, sharded_perplexity, name, ids)[0]
     print(f"{name}: stock {stock:.6f}, sharded {sharded:.6f}")
@@ -45,7 +49,9 @@ def test_perplexity_over_a_ring_is_within_a_thousandth_of_stock(name):
 def answers(model, **settings):
     tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     return model.generate(**batch.to(DEVICE), max_new_tokens=32, do_sample=False, **settings).tolist()
 
 
