@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, count
+from pathlib import Path
 from typing import Any, TextIO
 
 MAX_SETTINGS_CHARACTERS = 1 << 20
@@ -28,6 +29,11 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that `surrogateescape` let through
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
+
+
+def cache_folder(name: str) -> Path:
+    """Where ringflash keeps what it could make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ringflash", name)
 
 
 def read_text(path: StrPath, limit: int = MAX_SETTINGS_CHARACTERS) -> str:

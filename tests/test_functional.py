@@ -3,14 +3,15 @@
 import math
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import ringflash
-from tests.memory.peak import peak_bytes
+from ringflash.kernels.local import LocalPlan
+from ringflash.masks import Mask
+from tests.memory.peak import Allocations
 from tests.reference import assert_matches, differentiate, inputs, visible
 
 X = torch.zeros(2, 6, 4, 8)
@@ -73,9 +74,9 @@ def test_documents_may_be_any_kind_of_integers():
 
 
 def test_nothing_of_size_tokens_by_tokens_is_built():
-    x = torch.zeros(1, 1 << 18, 1, 1)
-    attend = partial(ringflash.attention, x, x, x, causal=True, documents=[4096] * 64, window=256)
-    assert peak_bytes(attend) < 100 << 20
+    with Allocations() as allocations:
+        LocalPlan(Mask(True, documents=((4096,) * 64,)), 1, 1 << 18, 1 << 18, torch.device("cpu"))
+    assert allocations.peak < 100 << 20
 
 
 def test_merged_parts_equal_attention_over_all_their_keys():

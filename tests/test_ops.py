@@ -41,7 +41,8 @@ def test_twenty_packings_compile_to_at_most_two_whole_graphs(mask, compiler):
         }
         tensors = *inputs(tokens, dtype=torch.float32)[:3], torch.ones(4, device=DEVICE)
         options = {mask: given[mask], "dropout": 0.2, "seed": 3, "backend": "eager"}
-        torch.testing.assert_close(*(gradients(partial(f, **options), *tensors) for f in (compiled, twice)))
+        found, expected = (gradients(partial(f, **options), *tensors) for f in (compiled, twice))
+        assert all((a - b).norm() <= 1e-6 * b.norm() for a, b in zip(found, expected, strict=True))
     assert counter.frame_count <= 2
 
 

@@ -13,7 +13,18 @@ from ringflash.bench.documents import log_normal_documents
 from ringflash.kernels import BACKENDS
 from ringflash.masks import Mask
 
-_SWITCHES = ("full", "documents", "alibi", "softcap", "dropout", "deterministic", "fp8", "float16", *BACKENDS)
+_SWITCHES = (
+    "full",
+    "documents",
+    "alibi",
+    "softcap",
+    "dropout",
+    "deterministic",
+    "fp8",
+    "float16",
+    "float32",
+    *BACKENDS,
+)
 _COUNT = r"[1-9]\d{0,8}[KM]?"
 _SETTINGS = {"heads": f"{_COUNT}:{_COUNT}", "dim": f"{_COUNT}(:{_COUNT})?", "window": _COUNT}
 
@@ -70,7 +81,7 @@ class Case:
     def inputs(self, device: torch.device) -> list[Tensor]:
         """Random q, k, v and dout."""
         (heads, kv_heads), dim, value_dim = self.heads, self.dims[0], self.dims[-1]
-        dtype = torch.float16 if "float16" in self.switches else torch.bfloat16
+        dtype = getattr(torch, min(self.switches & {"float16", "float32"}, default="bfloat16"))
         generator = torch.Generator(device).manual_seed(0)
         return [
             torch.randn(self.batch, self.tokens, *shape, generator=generator, dtype=dtype, device=device)

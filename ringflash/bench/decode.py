@@ -103,16 +103,16 @@ def main(options: Options) -> None:
 def _all_figures(shapes: Sequence[Shape], device: torch.device, seconds: float) -> Iterator[Figure]:
     for shape in shapes:
         try:
-            yield from _figures(shape, device, seconds)
+            yield from figures(shape, device, seconds)
         except torch.OutOfMemoryError:
             print(f"Left out {shape}: it does not fit in this GPU's memory.", file=sys.stderr)
 
 
-def _figures(shape: Shape, device: torch.device, seconds: float) -> Iterator[Figure]:
+def figures(shape: Shape, device: torch.device, seconds: float) -> Iterator[Figure]:
     q, layers = inputs(shape, device)
     exact, runs, errors = exact_output(q, layers[0]), {}, {}
-    for name, entrant in _entrants(shape, device).items():
-        if (error := _checked_error(name, entrant, q, layers[0], exact)) is not None:
+    for name, entrant in entrants(shape, device).items():
+        if (error := checked_error(name, entrant, q, layers[0], exact)) is not None:
             errors[name], runs[name] = error, stepper(entrant.attend, q, [*map(entrant.store, layers)])
     runs["copy"] = stepper(_copy, q, [Cache(keys, torch.empty_like(keys)) for keys, *_ in layers])
     for name, total in race(runs, seconds=seconds).items():
@@ -124,11 +124,13 @@ def _figures(shape: Shape, device: torch.device, seconds: float) -> Iterator[Fig
             yield Figure(str(shape), name, "error, %", 100 * errors[name])
 
 
-def inputs(shape: Shape, device: torch.device) -> tuple[Tensor, list[Cache]]:
+def inputs(shape: Shape, device: torch.device, layers: int | None = None) -> tuple[Tensor, list[Cache]]:
     """Random queries, and so many layers' caches that even in FP8 they fill L2 four times over."""
     l2 = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
-    layers = min(8 * l2 // shape.cache_bytes + 1, MOST_LAYERS)
-    random = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    layers = layers or min(8 * l2 // shape.cache_bytes + 1, MOST_LAYERS)
+    random = partial(
+        torch.randn, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32, device=device
+    )
     memory = random(layers, 2, shape.batch, shape.key_heads, shape.tokens, shape.dim).transpose(3, 4)
     return random(shape.batch, 1, shape.heads, shape.dim), [Cache(*layer) for layer in memory]
 
@@ -158,7 +160,7 @@ def exact_output(q: Tensor, cache: Cache) -> Tensor:
     return torch.cat([unfused(x.float(), Cache(k.float(), v.float())) for x, k, v in heads], 2)
 
 
-def _checked_error(name: str, entrant: Entrant, q: Tensor, cache: Cache, exact: Tensor) -> float | None:
+def checked_error(name: str, entrant: Entrant, q: Tensor, cache: Cache, exact: Tensor) -> float | None:
     """The entrant's relative error, or None if it is one of PyTorch's and has no kernel for this shape."""
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -177,14 +179,14 @@ def _checked_error(name: str, entrant: Entrant, q: Tensor, cache: Cache, exact: 
 PYTORCH_KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention 2": SDPBackend.FLASH_ATTENTION}
 
 
-def _entrants(shape: Shape, device: torch.device) -> dict[str, Entrant]:
+def entrants(shape: Shape, device: torch.device) -> dict[str, Entrant]:
     ours = partial(decode, lengths=torch.full((shape.batch,), shape.tokens, dtype=torch.int32, device=device))
-    entrants = {"ringflash": Entrant(ours), "paged": Entrant(ours, paged)}
+    found = {"ringflash": Entrant(ours), "paged": Entrant(ours, paged)}
     if has_fp8(device):
-        entrants["FP8"] = Entrant(ours, quantised, tolerance=0.1)
+        found["FP8"] = Entrant(ours, quantised, tolerance=0.1)
     if device.type == "cuda":
-        entrants |= {name: Entrant(partial(pytorch, kernel)) for name, kernel in PYTORCH_KERNELS.items()}
-    return entrants | {"unfused": Entrant(unfused)}
+        found |= {name: Entrant(partial(pytorch, kernel)) for name, kernel in PYTORCH_KERNELS.items()}
+    return found | {"unfused": Entrant(unfused)}
 
 
 def paged(cache: Cache) -> Cache:

@@ -19,6 +19,7 @@ from ringflash.functional import attention
 
 CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
 OURS = "ringflash"
+BOTH = "forward and backward TFLOP/s"
 
 _SAMPLED_ROWS = 16
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.15  # relative L2
@@ -28,7 +29,7 @@ _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.15  # relative L2
 class Options(ReportOptions):
     cases: tuple[str, ...] = CASES
     """Each is TOKENS or BATCHxTOKENS, then after commas any of heads=32:8, dim=128, window=4K, full,
-    documents, alibi, softcap, dropout, deterministic, fp8, float16 and a back end's name."""
+    documents, alibi, softcap, dropout, deterministic, fp8, float16, float32 and a back end's name."""
     peers: tuple[Literal["cudnn", "flash", "flex", "unfused", "none"], ...] = (
         "cudnn",
         "flash",
@@ -80,26 +81,22 @@ def figures(
 ) -> Iterator[Figure]:
     *inputs, dout = case.inputs(device)
     inputs = [x.requires_grad_() for x in inputs]
-    check = _Check(case, inputs, dout)
+    check = Check(case, inputs, dout)
     entrants = {name: attend for name, attend in entrants.items() if check.passes(name, attend)}
     forward = race({name: partial(attend, *inputs) for name, attend in entrants.items()}, rounds, seconds)
-    backward = race(
-        {name: _backward(attend, inputs, dout) for name, attend in entrants.items()}, rounds, seconds
-    )
+    back = race({name: backward(attend, inputs, dout) for name, attend in entrants.items()}, rounds, seconds)
     for name, attend in entrants.items():
         flops = case.flops
         yield Figure(case.text, name, "forward TFLOP/s", flops["forward"] / forward[name] / 1e12)
-        yield Figure(case.text, name, "backward TFLOP/s", flops["backward"] / backward[name] / 1e12)
-        yield Figure(
-            case.text, name, "both TFLOP/s", sum(flops.values()) / (forward[name] + backward[name]) / 1e12
-        )
+        yield Figure(case.text, name, "backward TFLOP/s", flops["backward"] / back[name] / 1e12)
+        yield Figure(case.text, name, BOTH, sum(flops.values()) / (forward[name] + back[name]) / 1e12)
         if device.type == "cuda":
             yield Figure(
                 case.text, name, "peak MiB", peak_bytes(partial(_both, attend, inputs, dout)) / 2**20
             )
 
 
-def _backward(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> Run:
+def backward(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> Run:
     return partial(torch.autograd.grad, attend(*inputs), inputs, dout, retain_graph=True)
 
 
@@ -108,7 +105,7 @@ def _both(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor
     return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
 
 
-class _Check:
+class Check:
     """Some rows' outputs, and all gradients of those outputs, against unfused attention in fp32."""
 
     def __init__(self, case: Case, inputs: Sequence[Tensor], dout: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ringflash.kernels import tuning
 from ringflash.kernels.contract import Backend, Scoring
 from ringflash.kernels.local import LocalPlan
 from ringflash.masks import Mask
@@ -21,7 +22,7 @@ def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = Fa
     if fp8:
         _check_fp8(q, v, name)
     if name is None:
-        names = BACKENDS if q.is_cuda else ("eager",)
+        names = (*_tuned(q, v, fp8), *BACKENDS) if q.is_cuda else ("eager",)
         return _load(next(name for name in names if refusal(name, q, v, chosen=False) is None))
     if (reason := refusal(name, q, v)) is not None:
         raise ValueError(f"The {name} back end cannot run this call: {reason}.")
@@ -37,6 +38,11 @@ def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
     if fault is not None and not chosen:
         _warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
     return fault
+
+
+def _tuned(q: Tensor, v: Tensor, fp8: bool) -> tuple[str, ...]:
+    name = None if fp8 else tuning.choice(tuning.backend_key(q, v), q.device)
+    return () if name is None else (name,)
 
 
 def _check_fp8(q: Tensor, v: Tensor, name: str | None) -> None:

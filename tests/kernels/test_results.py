@@ -148,9 +148,8 @@ def test_empty_tensors_give_empty_or_zero_results(backend, batch, queries, keys)
         assert x.shape == like.shape and not x.any(), name
 
 
+@pytest.mark.gpu
 def test_a_batch_of_70000_matches(backend):
-    if backend == "portable" and not GPU:
-        pytest.skip("the interpreter has no grid limit, and would take an hour")
     tensors = inputs(4, batch=70_000, heads=(1, 1))
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(4, causal=True))
 

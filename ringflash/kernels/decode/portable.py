@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringflash.kernels import tuning
 from ringflash.kernels.decode import kernels
 from ringflash.kernels.decode.step import FP8, MAX_SPLITS, Step
 from ringflash.kernels.target import current_target
@@ -32,20 +33,24 @@ _TILES = {
 }
 
 
-def tiles_for(step: Step) -> Tiles:
-    """The tiles for this step on the current GPU."""
-    width = _width(step)
-    tiles = _TILES[_row_tile(step), 4 if step.q.dtype == torch.float32 else step.keys.itemsize]
+def key_of(q: Tensor, keys: Tensor, values: Tensor) -> str:
+    bits = 32 if q.dtype == torch.float32 else 8 * keys.itemsize
+    return f"decode {bits}-bit {_width(q, values)}, {_row_tile(q, values)} rows"
+
+
+def built_in(q: Tensor, keys: Tensor, values: Tensor) -> Tiles:
+    width = _width(q, values)
+    tiles = _TILES[_row_tile(q, values), 4 if q.dtype == torch.float32 else keys.itemsize]
     shrink = (2 if width > 128 else 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
     return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
 
 
-def run(step: Step, tiles: Tiles | None = None) -> tuple[Tensor, Tensor]:
+def run(step: Step) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
     with torch.cuda.device_of(step.q):
-        tiles = tiles or tiles_for(step)
+        tiles = Tiles(*tuning.choice(key_of(*step[:3]), step.q.device) or built_in(*step[:3]))
         shape = _shape(step, tiles)
-        programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step), shape.row_tile)
+        programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step.q, step.values), shape.row_tile)
         most = step.splits or _filling_splits(programs, current_target().processors * tiles.residents)
         splits = step.splits or max(1, min(most, _longest(step) // (MIN_TILES * tiles.slots)))
         out, lse = step.empty_results()
@@ -103,7 +108,7 @@ def _shape(step: Step, tiles: Tiles) -> kernels.Shape:
         page=0 if step.table is None or step.table.shape[1] == 1 else slots,
         rotary_dim=0 if step.cos is None else 2 * step.cos.shape[1],
         interleaved=step.interleaved,
-        row_tile=_row_tile(step),
+        row_tile=_row_tile(step.q, step.values),
         slot_tile=tiles.slots,
         key_tile=_tile(step.q.shape[3]),
         value_tile=_tile(value_dim),
@@ -111,18 +116,18 @@ def _shape(step: Step, tiles: Tiles) -> kernels.Shape:
     )
 
 
-def _rows(step: Step) -> int:
+def _rows(q: Tensor, values: Tensor) -> int:
     """The query vectors that share a key head."""
-    return step.q.shape[1] * step.q.shape[2] // step.keys.shape[2]
+    return q.shape[1] * q.shape[2] // values.shape[2]
 
 
-def _width(step: Step) -> int:
-    return _tile(max(step.q.shape[3], step.values.shape[3]))
+def _width(q: Tensor, values: Tensor) -> int:
+    return _tile(max(q.shape[3], values.shape[3]))
 
 
-def _row_tile(step: Step) -> int:
-    most = 16 if step.q.dtype == torch.float32 else 64 if _width(step) <= 128 else 32
-    return min(_tile(_rows(step)), most)
+def _row_tile(q: Tensor, values: Tensor) -> int:
+    most = 16 if q.dtype == torch.float32 else 64 if _width(q, values) <= 128 else 32
+    return min(_tile(_rows(q, values)), most)
 
 
 def _longest(step: Step) -> int:

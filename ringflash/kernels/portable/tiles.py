@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ringflash.kernels import tuning
 from ringflash.kernels.operands import aligned, heads_first, tile_width
 from ringflash.kernels.sweeps import Sweep
 from ringflash.kernels.target import current_target
@@ -26,23 +27,40 @@ class Tiles(NamedTuple):
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
-# By the bytes in one head's row. Registers set these limits; shared memory may lower them.
+# For 16-bit heads, by their size. Registers set these limits; shared memory may lower them.
 _LARGEST: dict[Kernel, dict[int, Tiles]] = {
-    "forward": {128: Tiles(128, 64, 4, 3), 256: Tiles(128, 128, 8, 3), 512: Tiles(128, 64, 8, 2)},
-    "dq": {128: Tiles(128, 64, 8, 3), 256: Tiles(128, 64, 8, 3), 512: Tiles(128, 32, 8, 2)},
-    "dkdv": {128: Tiles(128, 64, 8, 3), 256: Tiles(128, 64, 8, 3), 512: Tiles(64, 32, 8, 2)},
+    "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
+    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
+    "dkdv": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
 }
 _FLOAT32 = Tiles(32, 32, 4, 1)  # exact fp32 products bypass the tensor cores, and need many registers
+SUMS: dict[Kernel, int] = {"forward": 1, "dq": 1, "dkdv": 2}  # how many tiles of sums a program keeps
 
 
 def tiles_for(kernel: Kernel, q: Tensor, v: Tensor) -> Tiles:
-    row_bytes = tile_width(max(q.shape[3], v.shape[3]), 64) * q.element_size()
-    return _fitting(kernel, row_bytes, q.element_size() == 4, current_target().shared_bytes)
+    tuned = tuning.choice(key_of(kernel, q, v), q.device)
+    return fitting(kernel, Tiles(*tuned), q, v) if tuned else built_in(kernel, q, v)
+
+
+def key_of(kernel: Kernel, q: Tensor, v: Tensor) -> str:
+    return f"{kernel} {8 * q.element_size()}-bit {_width(q, v)}"
+
+
+def built_in(kernel: Kernel, q: Tensor, v: Tensor) -> Tiles:
+    return fitting(kernel, _FLOAT32 if q.element_size() == 4 else _LARGEST[kernel][_width(q, v)], q, v)
+
+
+def fitting(kernel: Kernel, tiles: Tiles, q: Tensor, v: Tensor) -> Tiles:
+    """`tiles`, or smaller ones that fit the GPU's shared memory."""
+    return _fitting(kernel, tiles, _width(q, v) * q.element_size(), current_target().shared_bytes)
+
+
+def _width(q: Tensor, v: Tensor) -> int:
+    return tile_width(max(q.shape[3], v.shape[3]), 64)
 
 
 @functools.cache
-def _fitting(kernel: Kernel, row_bytes: int, float32: bool, shared_bytes: int) -> Tiles:
-    tiles = _FLOAT32 if float32 else _LARGEST[kernel][row_bytes]
+def _fitting(kernel: Kernel, tiles: Tiles, row_bytes: int, shared_bytes: int) -> Tiles:
     kept = 1 if kernel == "forward" else 2
     while (kept * tiles.own + 2 * tiles.stages * tiles.step) * row_bytes + 2048 > shared_bytes:
         if tiles.step > 32 and 2 * tiles.step >= tiles.own:

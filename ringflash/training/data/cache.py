@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from rich import progress
 from rich.console import Console
 
+from ringflash import textfiles
 from ringflash.training import storage
 from ringflash.training.data.records import read_records
 from ringflash.training.data.tokenizer import NO_TARGET, Document, Tokenizer
@@ -39,7 +39,7 @@ class Corpus:
 
 def tokenised(files: list[Path], tokenizer: Tokenizer, cache: str | None = None) -> Corpus:
     """The files' corpus. The first process to ask for it builds it while the others wait."""
-    root = Path(cache).expanduser() if cache else _default_cache()
+    root = Path(cache).expanduser() if cache else textfiles.cache_folder("data")
     root.mkdir(parents=True, exist_ok=True)
     folder = root / _key(files, tokenizer)
     with filelock.FileLock(folder.with_suffix(".lock")):
@@ -58,10 +58,6 @@ def tokenised(files: list[Path], tokenizer: Tokenizer, cache: str | None = None)
 def is_example(document: Document) -> bool:
     """Whether the document has a prompt, which its targets make no sense without."""
     return bool(document[1:].max(initial=0) >= NO_TARGET)
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ringflash", "data")
 
 
 def _key(files: list[Path], tokenizer: Tokenizer) -> str:
