@@ -17,7 +17,6 @@ class BlockMask(NamedTuple):
     by_query: Tensor  # int32 (rows, 2, queries): lo and hi among the block's keys
     by_key: Tensor  # int32 (rows, 2, keys): the same for the queries that see each key
     holes: Tensor | None  # bool (rows, queries): see Part
-    reach: float  # about how many of the keys a query sees, if it sees any: this shapes the launches
 
 
 class Part(NamedTuple):
@@ -41,15 +40,12 @@ class Part(NamedTuple):
         Positions are ascending int64 CPU tensors.
         """
         chosen = slice(None) if queries is None else queries
-        spans = torch.stack([self.lo[:, chosen], self.hi[:, chosen]], 1).int()
-        sample, spans = spans[:, :, :: 1 + spans.shape[2] // 512].contiguous(), spans.to(device)
+        spans = torch.stack([self.lo[:, chosen], self.hi[:, chosen]], 1).int().to(device)
         if isinstance(keys, Tensor):
-            sample = torch.searchsorted(keys, sample)
             spans, keys = torch.searchsorted(keys.int().to(device), spans, out_int32=True), len(keys)
         each_key = torch.arange(keys, dtype=torch.int32, device=device).repeat(len(spans), 2, 1)
         by_key = torch.searchsorted(spans.flip(1), each_key, right=True, out_int32=True)
-        holes, seen = None if self.holes is None else self.holes[:, chosen].to(device), sample.diff(dim=1)
-        return BlockMask(spans, by_key, holes, int(seen.sum()) / max(int(seen.count_nonzero()), 1))
+        return BlockMask(spans, by_key, None if self.holes is None else self.holes[:, chosen].to(device))
 
 
 class Mask(NamedTuple):

@@ -83,7 +83,7 @@ def assert_matches(results, q, k, v, dout, seen, dlse=None, **options):
     """
     exact = differentiate(dense, *(x.double() for x in (q, k, v, dout)), dlse, seen=seen, **options)
     rounded = differentiate(dense, q, k, v, dout, dlse, seen=seen, **options)
-    terms = _term_sizes(q, k, v, dout, options.get("scale"))
+    terms = _term_sizes(q, k, v, dout, exact, options)
     for name, result in results.items():
         want, result = exact[name], result.to(q.device)
         assert result.shape == want.shape, f"{name} has shape {result.shape}, not {want.shape}"
@@ -95,18 +95,26 @@ def assert_matches(results, q, k, v, dout, seen, dlse=None, **options):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def _term_sizes(q, k, v, dout, scale):
-    """The size of a typical term in each result's sum. Terms may cancel, as in dq for a single key."""
-    scale = abs(q.shape[3] ** -0.5 if scale is None else scale)
+def _term_sizes(q, k, v, dout, exact, options):
+    """The root of the summed squares of each result's terms. They may cancel, as in dq for a single key.
+
+    A query's weights add up to 1. Those of a key or a sink can be large for many queries.
+    """
+    scale = abs(q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"])
     q_size, k_size, v_size, do_size = (_rms(x) for x in (q, k, v, dout))
     dp_size = do_size * v_size * v.shape[3] ** 0.5
+    key_weights = max(1, _largest(exact["dv"].square().mean(3)) ** 0.5 / (do_size or 1))
+    sinks = options.get("sinks")
+    sink_weights = (
+        1 if sinks is None else max(1, _largest((sinks[:, None] - exact["lse"]).exp().norm(dim=(0, 2))))
+    )
     return {
         "out": v_size,
         "lse": scale * q_size * k_size * q.shape[3] ** 0.5,
         "dq": dp_size * k_size * scale,
-        "dk": dp_size * q_size * scale,
+        "dk": dp_size * q_size * scale * key_weights,
         "dv": do_size,
-        "dsinks": dp_size,
+        "dsinks": dp_size * sink_weights,
     }
 
 

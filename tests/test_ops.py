@@ -56,11 +56,11 @@ def test_a_list_of_documents_compiles_too():
 
 @pytest.mark.parametrize("way", ["reentrant", "not reentrant", "compiled"])
 def test_a_checkpoint_recomputes_the_same_dropout(way):
-    def squared(q, k, v):
-        return ringflash.attention(q, k, v, dropout=0.5).square()
+    def attend(q, v):
+        return ringflash.attention(q, q, v, dropout=0.5).square()
 
     def checkpointed(*tensors):
-        return checkpoint(squared, *tensors, use_reentrant=way == "reentrant")
+        return checkpoint(attend, *tensors, use_reentrant=way == "reentrant")
 
     torch.compiler.reset()
     run = (
@@ -68,8 +68,12 @@ def test_a_checkpoint_recomputes_the_same_dropout(way):
         if way == "compiled"
         else checkpointed
     )
-    tensors = inputs(30)[:3]
-    torch.testing.assert_close(gradients(run, *tensors), gradients(squared, *tensors))
+    identity = torch.eye(64, device=DEVICE, dtype=HALF)[None, :, None]
+    v = identity.clone().requires_grad_()
+    kept = run(0 * identity, v)[0, :, 0] * 32**2  # 1 where a weight is kept
+    kept.sum().backward()
+    assert 0.4 < kept.mean() < 0.6
+    torch.testing.assert_close(v.grad[0, :, 0], 2 * kept.T @ kept)
 
 
 def test_autocast_rounds_mixed_inputs_and_returns_their_own_dtypes_of_gradient():

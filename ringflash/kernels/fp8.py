@@ -17,12 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ringflash.kernels.operands import tile_width
-from ringflash.kernels.portable.tiles import Strided, dense_tile, load_tile, strided
+from ringflash.kernels.portable.tiles import Strided, strided
 from ringflash.kernels.sweeps import place_of
 
-TAIL = tl.constexpr(16)  # bytes after a row's codes. The first four are its scale
+TAIL = tl.constexpr(16)  # bytes after a row's codes. They hold its scale four times
 VALUE_BLOCK = tl.constexpr(2048)  # values that share a scale; for keys, it is one tile
-_ROWS = 128
+_ROWS = 64
 
 
 class Scales(NamedTuple):
@@ -34,12 +34,12 @@ class Scales(NamedTuple):
 def pack(x: Tensor, rotate: bool) -> Tensor:
     """uint8 (batch, tokens, heads, width + TAIL), where the width is a power of two."""
     batch, tokens, heads, dim = x.shape
-    width = tile_width(dim, 64)
+    rows, width = batch * tokens * heads, tile_width(dim, 64)
     packed = x.new_empty(batch, tokens, heads, width + TAIL.value, dtype=torch.uint8)
     if x.numel():
         rotation = _rotation(width, x.dtype, x.device) if rotate else None
-        pack_kernel[(batch * heads * triton.cdiv(tokens, _ROWS),)](
-            strided(x), packed, rotation, tokens, heads, dim, width, _ROWS, num_warps=8
+        pack_kernel[(triton.cdiv(rows, _ROWS),)](
+            strided(x), packed, rotation, rows, tokens, heads, dim, width, _ROWS
         )
     return packed
 
@@ -50,9 +50,8 @@ def unpack(packed: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -> Tenso
     x, width = packed.new_empty(batch, tokens, heads, dim, dtype=dtype), _width(packed)
     if x.numel():
         rotation = _rotation(width, dtype, x.device) if rotated else None
-        unpack_kernel[(batch * heads * triton.cdiv(tokens, _ROWS),)](
-            packed.contiguous(), x, rotation, tokens, heads, dim, width, _ROWS, num_warps=8
-        )
+        rows = batch * tokens * heads
+        unpack_kernel[(triton.cdiv(rows, _ROWS),)](packed.contiguous(), x, rotation, rows, dim, width, _ROWS)
     return x
 
 
@@ -88,17 +87,9 @@ def _rotation(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _row_starts(
-    packed: tl.tensor,
-    batch: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the rows' codes and to their scales."""
-    start = packed + ((batch.to(tl.int64) * tokens + rows) * heads + head) * (WIDTH + TAIL)
+def _row_starts(packed: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the rows' codes and to their scales. Rows are numbered over batch, tokens and heads."""
+    start = packed + rows.to(tl.int64) * (WIDTH + TAIL)
     return start, (start + WIDTH).to(tl.pointer_type(tl.float32))
 
 
@@ -107,62 +98,64 @@ def _matrix(rotation: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.load(rotation + tl.arange(0, WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
 
 
-@triton.jit(do_not_specialize=["tokens", "heads"])
+@triton.jit(do_not_specialize=["count", "tokens", "heads"])
 def pack_kernel(
     X: Strided,
     packed: tl.tensor,
     rotation: tl.tensor,
+    count: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    batch, head, _, first = place_of(tokens, heads, heads, 1, heads, ROWS, True)
-    x = load_tile(X, batch, head, first, tokens, ROWS, DIM, WIDTH)
+    """A program writes one unbroken stretch: a gap would make the memory read before it writes."""
+    rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    batch, token, head = rows // heads // tokens, rows // heads % tokens, rows % heads
+    at = X.base + batch.to(tl.int64) * X.batch + token.to(tl.int64) * X.token + head.to(tl.int64) * X.head
+    x = tl.load(at[:, None] + dims, (rows[:, None] < count) & (dims < DIM), 0.0)
     x = x.to(tl.float32) if rotation is None else tl.dot(x, _matrix(rotation, WIDTH))
     largest = tl.maximum(tl.max(tl.abs(x), 1), 2.0**-32)
-    scale = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 128
-    codes = (x * (1 / scale)[:, None]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    rows = first + tl.arange(0, ROWS)
-    code_at, scale_at = _row_starts(packed, batch, head, rows, tokens, heads, WIDTH)
-    tl.store(code_at[:, None] + tl.arange(0, WIDTH)[None, :], codes, rows[:, None] < tokens)
-    tl.store(scale_at, scale if rotation is None else scale * WIDTH**-0.5, rows < tokens)
+    scale = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)[:, None] / 128
+    codes = (x * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    code_at, scale_at = _row_starts(packed, rows[:, None], WIDTH)
+    tl.store(code_at + dims, codes, rows[:, None] < count)
+    tl.store(
+        scale_at + tl.arange(0, TAIL // 4)[None, :],
+        scale if rotation is None else scale * WIDTH**-0.5,
+        rows[:, None] < count,
+    )
 
 
 @triton.jit
 def _load_rows(
-    packed: tl.tensor,
-    batch: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    WIDTH: tl.constexpr,
+    packed: tl.tensor, rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    code_at, scale_at = _row_starts(packed, batch, head, rows, tokens, heads, WIDTH)
-    codes = tl.load(code_at[:, None] + tl.arange(0, WIDTH)[None, :], rows[:, None] < tokens, 0)
-    return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32), tl.load(scale_at, rows < tokens, 0.0)
+    code_at, scale_at = _row_starts(packed, rows, WIDTH)
+    codes = tl.load(code_at[:, None] + tl.arange(0, WIDTH)[None, :], real[:, None], 0)
+    return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32), tl.load(scale_at, real, 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens", "heads"])
+@triton.jit(do_not_specialize=["count"])
 def unpack_kernel(
     packed: tl.tensor,
     X: tl.tensor,
     rotation: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
+    count: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    batch, head, _, first = place_of(tokens, heads, heads, 1, heads, ROWS, True)
-    rows = first + tl.arange(0, ROWS)
-    x, scale = _load_rows(packed, batch, head, rows, tokens, heads, WIDTH)
+    rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    x, scale = _load_rows(packed, rows, rows < count, WIDTH)
     if rotation is not None:
         x = tl.dot(x.to(X.dtype.element_ty), _matrix(rotation, WIDTH).T) * WIDTH**-0.5
-    at, exists = dense_tile(batch, head, rows, tokens, heads, DIM, WIDTH)
-    tl.store(X + at, x * scale[:, None], exists)
+    tl.store(
+        X + rows[:, None].to(tl.int64) * DIM + dims,
+        x * scale[:, None],
+        (rows[:, None] < count) & (dims < DIM),
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
@@ -180,7 +173,7 @@ def blocks_kernel(
     tiles = tokens // TILE + 1
     batch, head, _, first = place_of(tiles * TILE, heads, heads, 1, heads, TILE, True)
     block = first // BLOCK * BLOCK + tl.arange(0, BLOCK)
-    block_scales = _row_starts(packed, batch, head, block, tokens, heads, WIDTH)[1]
+    block_scales = _row_starts(packed, (batch.to(tl.int64) * tokens + block) * heads + head, WIDTH)[1]
     scale = tl.max(tl.load(block_scales, block < tokens, 2.0**-48), 0)
     batch_head = batch.to(tl.int64) * heads + head
     tl.store(scales + batch_head * tiles + first // TILE, scale)
@@ -188,7 +181,9 @@ def blocks_kernel(
     i, dims = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
     # Values are put in the order in which a thread holds their weights: see `pipeline.left_operand`.
     rows = first + ((i & ~15) + (i & 1) + (i & 2) * 4 + (i & 12) // 2 if VALUES else i)
-    x, own_scale = _load_rows(packed, batch, head, rows, tokens, heads, WIDTH)
+    x, own_scale = _load_rows(
+        packed, (batch.to(tl.int64) * tokens + rows) * heads + head, rows < tokens, WIDTH
+    )
     if VALUES:
         at = (batch_head * WIDTH + dims) * (tiles * TILE) + first + i[:, None]
     else:

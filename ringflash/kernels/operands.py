@@ -1,35 +1,44 @@
 """Getting tensors, with any strides, into kernels."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ringflash.kernels.contract import Result, State
 
 
-def aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy of it, whose rows are contiguous and start at multiples of 16 bytes.
+class Aligned(NamedTuple):
+    """A tensor whose rows are contiguous and start at multiples of 16 bytes."""
 
-    A tile's offsets also fit in 32 bits.
-    """
+    base: Tensor
+    shape: tuple[int, ...]  # (batch, heads, tokens, dim)
+    strides: tuple[int, ...]
+
+
+def aligned(x: Tensor) -> Aligned:
+    """`x` itself if it can be, or else a copy."""
     unit = 16 // x.element_size()
-    *strides, last = x.stride()
-    if (
-        last == 1
-        and x.data_ptr() % 16 == 0
-        and all(n == 1 or (s > 0 and s % unit == 0) for n, s in zip(x.shape, strides, strict=False))
-        and (x.shape[1] == 1 or strides[1] < 2**23)
-    ):
-        return x
+    if x.data_ptr() % 16 == 0 and (geometry := _heads_first(x.shape, x.stride(), unit)):
+        return Aligned(x, *geometry)
     dim = x.shape[3]
-    return x.new_empty(*x.shape[:3], dim + -dim % unit)[..., :dim].copy_(x)
+    if x.shape[2] * (dim + unit) >= 2**23:
+        raise ValueError(f"{x.shape[2]:,} heads of size {dim} are more than the kernels can address.")
+    return aligned(x.new_empty(*x.shape[:3], dim + -dim % unit)[..., :dim].copy_(x))
 
 
-def heads_first(x: Tensor) -> tuple[list[int], list[int]]:
-    """The shape and strides of an aligned `x` as (batch, heads, tokens, dim)."""
-    (batch, tokens, heads, dim), strides = x.shape, x.stride()
+@functools.lru_cache(maxsize=1024)
+def _heads_first(
+    shape: torch.Size, strides: tuple[int, ...], unit: int
+) -> tuple[tuple[int, ...], ...] | None:
+    """None unless the strides are whole units, and a tile's offsets fit in 32 bits."""
     # An axis of length 1 may carry any stride.
-    steps = [strides[axis] if n > 1 else 16 for axis, n in ((0, batch), (2, heads), (1, tokens))]
-    return [batch, heads, tokens, dim], [*steps, 1]
+    batch, heads, tokens = (strides[axis] if shape[axis] > 1 else 16 for axis in (0, 2, 1))
+    whole = all(step > 0 and step % unit == 0 for step in (batch, heads, tokens))
+    if not whole or (strides[3] != 1 and shape[3] > 1) or tokens >= 2**23:
+        return None
+    return (shape[0], shape[2], shape[1], shape[3]), (batch, heads, tokens, 1)
 
 
 def tile_width(dim: int, least: int = 16) -> int:

@@ -11,7 +11,6 @@ from ringflash.kernels.contract import Keys
 from ringflash.kernels.target import current_target
 
 LARGEST_TILE = tl.constexpr(contract.LARGEST_TILE)
-SHORT_SWEEP = 24576  # tokens that a program sweeps, over all its heads, before its fixed costs vanish
 
 
 class Place(NamedTuple):
@@ -54,14 +53,13 @@ def key_grid(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> Grid:
     """Sums over the heads that share a key head have a fixed order only within one program."""
     (batch, _, heads, _), (_, tokens, kv_heads, _) = q.shape, keys.k.shape
     group, tiles = heads // kv_heads, -(-tokens // tile)
-    own_heads = group if deterministic else heads_per_program(group, batch * heads * tiles, keys.mask.reach)
+    own_heads = group if deterministic else heads_per_program(group, batch * heads * tiles)
     return _grid(batch * heads, tiles, own_heads, 1)
 
 
-def heads_per_program(heads: int, tasks: int, reach: float) -> int:
-    """A factor of `heads`. A short sweep shares a program's start and end with others, if tasks abound."""
-    most = min(SHORT_SWEEP / max(reach, 1), tasks / (4 * current_target().processors))
-    return next((n for n in (4, 3, 2) if heads % n == 0 and n <= most), 1)
+def heads_per_program(heads: int, tasks: int) -> int:
+    """Two heads share a program's start and end, if tasks abound. More would crowd the L2 cache."""
+    return 2 if heads % 2 == 0 and tasks >= 10 * current_target().processors else 1
 
 
 def _grid(heads: int, tiles: int, own_heads: int, unit: int) -> Grid:

@@ -80,6 +80,22 @@ def launch(backend, case, tokens=256, mask=None):
     plan.backward(q, k, v, result, result.out, None, scoring, backend)
 
 
+def launch_decoding(case):
+    """A step that appends, rotates and splits. Its options are `fp8` and `paged`."""
+    from ringflash.kernels.decode import Cache, Rotary, portable
+    from ringflash.kernels.decode.arguments import checked_step
+
+    dim, *words = case.split("/")
+    q, new, cache = (torch.zeros(2, *shape, int(dim)).bfloat16() for shape in ((2, 32), (2, 1), (512, 1)))
+    cache, scale = (cache.to(torch.float8_e4m3fn), torch.ones(1)) if "fp8" in words else (cache, None)
+    table = torch.zeros(2, 2, dtype=torch.int32) if "paged" in words else None
+    options = dict.fromkeys(
+        ["starts", "positions", "window", "scale", "softcap", "alibi_slopes", "sinks", "out_dtype"]
+    )
+    options |= {"new": (new, new), "rotary": Rotary(*torch.zeros(2, 1024, 16)), "causal": True, "splits": 3}
+    portable.run(checked_step(q, Cache(cache, cache, table, scale, scale), torch.ones(2).int(), **options))
+
+
 def disassemble(kernel, flag):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -113,7 +129,10 @@ if __name__ == "__main__":
     name, gpu, *cases = (word for word in sys.argv[1:] if word != "--loops")
     kernels = pretend(gpu)
     for case in cases:
-        launch(importlib.import_module(f"ringflash.kernels.{name}"), case)
+        if name == "decode":
+            launch_decoding(case)
+        else:
+            launch(importlib.import_module(f"ringflash.kernels.{name}"), case)
         for kernel in kernels:
             print(json.dumps({"case": case, **describe(kernel, "--loops" in sys.argv)}), flush=True)
         kernels.clear()

@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ringflash.kernels.contract import Gradients, Keys, Queries, Scoring
 from ringflash.kernels.hopper.backward_steps import (
@@ -17,18 +16,19 @@ from ringflash.kernels.hopper.backward_steps import (
     batch_head_of,
     narrow_sweep,
     step_of,
+    steps_of,
     wide_sweep,
 )
-from ringflash.kernels.hopper.dialect import add_to_global, copy_to_shared
+from ringflash.kernels.hopper.dialect import add_to_global, copy_to_shared, described, reinterpret
 from ringflash.kernels.hopper.pipeline import (
-    Channel,
     add_rows,
+    barriers,
     channel,
-    fetch,
+    expect,
+    place_in,
     release,
-    slot,
+    slots_for,
     tiles_of,
-    wait_drained,
     wait_filled,
     width_of,
 )
@@ -36,21 +36,20 @@ from ringflash.kernels.portable.backward_pass import add_dq
 from ringflash.kernels.scores import Shaping, gained
 from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
 
-_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
-
 
 def backward(
     queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
     q, (_, n_keys, kv_heads, value_dim) = queries.q, keys.v.shape
     _, n_queries, heads, dim = q.shape
-    own = 64 if max(width_of(q), width_of(keys.v)) > 128 else 128
+    width = max(width_of(q), width_of(keys.v))
+    own = 64 if width > 128 else 128
     grid = key_grid(q, keys, own, scoring.deterministic)
     backward_kernel[(grid.programs,)](
-        *(tiles_of(x, 64) for x in (q, dout)),
+        *(tiles_of(x, 64, width) for x in (q, dout)),
         *(tiles_of(x, own) for x in (keys.k, keys.v)),
-        TensorDescriptor(stats, [stats.numel()], [1], [64], _STATS_LAYOUT),
-        tiles_of(sums.dq, 64, min(width_of(q) // 2, 64)),
+        described(stats, (stats.numel(),), (1,), (64,)),
+        tiles_of(sums.dq, 64, width if width > 128 else width_of(q) // 2),
         sums,
         Shaping.of(scoring, queries, keys),
         scoring.scale,
@@ -103,90 +102,69 @@ def backward_kernel(
         return
 
     job = Job(place, sweep, spans, n_queries, n_keys, heads, heads // group, own_heads, scale)
+    DEPTH: gl.constexpr = 3 if OWN == 128 else 2
+    rows = channel(slots_for(Q, 2 * DEPTH), DEPTH, 1, 1 if OWN == 64 and WITH_DQ else 2)
     # Where the warpgroups hand each other dS. In a wide sweep each writes 32 columns, of P too.
-    EXCHANGE: gl.constexpr = gl.NVMMASharedLayout(OWN, 16, rank=2)
-    channels = Channels(
-        channel(Q, 2),
-        channel(DOut, 2),
-        channel(K, 2, 1),
-        channel(V, 2, 1),
-        gl.allocate_shared_memory(gl.float32, [4, 64], Stats.layout),
-        gl.allocate_shared_memory(Q.dtype, [256 // OWN, OWN, 64], EXCHANGE),
+    exchange = gl.allocate_shared_memory(
+        Q.dtype, [256 // OWN, OWN, 64], gl.NVMMASharedLayout(OWN, 16, rank=2)
     )
-    sources = (Q, DOut, K, V, Stats)
-    if OWN == 128 and WITH_DQ:
-        dq = channel(DQ, 1)
-        fence_async_shared()
-        gl.warp_specialize(
-            [
-                (
-                    _differentiate,
-                    (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0)),
-                ),
-                (
-                    _differentiate,
-                    (job, channels, dq, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1)),
-                ),
-                (_load, (job, channels, sources)),
-                (_send_dq, (job, dq, DQ)),
-            ],
-            [4, 1, 1],
-            [240, 24, 24],
-        )
+    if OWN == 128:
+        dq = channel(slots_for(DQ, 2), 2, 1, 1)
     else:
-        fence_async_shared()
-        gl.warp_specialize(
-            [
-                (
-                    _differentiate,
-                    (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0)),
-                ),
-                (
-                    _differentiate,
-                    (job, channels, None, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1)),
-                ),
-                (_load, (job, channels, sources)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+        dq = channel(reinterpret(rows.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout), 2, 2, 1)  # noqa: RUF005
+    stats = gl.allocate_shared_memory(gl.float32, [2 * DEPTH, 64], Stats.layout)
+    channels = Channels(
+        slots_for(K, 1), slots_for(V, 1), barriers(1, 1), rows, stats, channel(exchange, 2, 2, 2), dq
+    )
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_differentiate, (job, channels, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0))),
+            (_differentiate, (job, channels, sums, shaping, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1))),
+            (_load, (job, channels, (Q, DOut, K, V, Stats))),
+            (_send_dq, (job, channels, DQ, WITH_DQ)),
+        ],
+        [4, 1, 1],
+        [240, 24, 24],
+    )
 
 
 @gluon.jit
 def _load(job: Job, channels: Channels, sources: gl.tuple) -> None:
     Q, DOut, K, V, Stats = sources
     batch, _, kv_head, first = job.place
-    fetch(channels.k, 0, K, [batch, kv_head, first, 0])
-    fetch(channels.v, 0, V, [batch, kv_head, first, 0])
-    for n in range(job.sweep.count * job.own_heads):
+    mbarrier.expect(channels.loaded.index(0), K.block_type.nbytes + V.block_type.nbytes)
+    copy_to_shared(K, [batch, kv_head, first, 0], channels.loaded.index(0), channels.k.index(0))
+    copy_to_shared(V, [batch, kv_head, first, 0], channels.loaded.index(0), channels.v.index(0))
+    for n in range(steps_of(job)):
         head, row = step_of(job, n)
-        # The rows' stats travel with their queries, under the same barriers.
-        wait_drained(channels.q, n)
-        filled = channels.q.filled.index(n & 1)
-        mbarrier.expect(filled, Q.block_type.nbytes + 2 * Stats.block_type.nbytes)
-        copy_to_shared(Q, [batch, head, row, 0], filled, slot(channels.q, n))
+        filled = expect(channels.rows, n, 2 * (Q.block_type.nbytes + Stats.block_type.nbytes))
         for i in gl.static_range(2):
-            at = (2 * batch_head_of(job, head) + i) * padded(job.n_queries) + row
-            copy_to_shared(Stats, [at], filled, channels.stats.index((n & 1) * 2 + i))
-        fetch(channels.dout, n, DOut, [batch, head, row, 0])
+            slot, at = (
+                2 * place_in(channels.rows, n) + i,
+                (2 * batch_head_of(job, head) + i) * padded(job.n_queries),
+            )
+            copy_to_shared(DOut if i else Q, [batch, head, row, 0], filled, channels.rows.slots.index(slot))
+            copy_to_shared(Stats, [at + row], filled, channels.stats.index(slot))
 
 
 @gluon.jit
-def _send_dq(job: Job, dq: Channel, DQ: tma.tensor_descriptor) -> None:
-    for n in range(job.sweep.count * job.own_heads):
-        head, row = step_of(job, n)
-        for half in gl.static_range(2):
-            wait_filled(dq, 2 * n + half)
-            add_to_global(DQ, [job.place.batch, head, row, half * DQ.block_type.shape[3]], slot(dq, half))
-            tma.store_wait(0)
-            release(dq, half)
+def _send_dq(job: Job, channels: Channels, DQ: tma.tensor_descriptor, WITH_DQ: gl.constexpr) -> None:
+    """A narrow sweep gives each step's share in two halves, and a wide one whole, in its rows' place."""
+    PARTS: gl.constexpr = channels.k.shape[3] // 64
+    for item in range(PARTS * steps_of(job) if WITH_DQ else 0):
+        head, row = step_of(job, item // PARTS)
+        wait_filled(channels.dq, item)
+        at = [job.place.batch, head, row, item % PARTS * DQ.block_type.shape[3]]
+        add_to_global(DQ, at, channels.dq.slots.index(item & 1))
+        tma.store_wait(0)
+        release(channels.dq if PARTS == 2 else channels.rows, item)
 
 
 @gluon.jit
 def _differentiate(
     job: Job,
     channels: Channels,
-    dq: Channel,
     sums: Gradients,
     shaping: Shaping,
     DIM: gl.constexpr,
@@ -194,14 +172,13 @@ def _differentiate(
     WITH_DQ: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    wait_filled(channels.k, 0)
-    wait_filled(channels.v, 0)
-    if channels.k.slots.shape[3] == 128:
-        dk, dv = narrow_sweep(job, channels, dq, shaping, HALF)
+    mbarrier.wait(channels.loaded.index(0), 0)
+    if channels.k.shape[3] == 128:
+        dk, dv = narrow_sweep(job, channels, shaping, WITH_DQ, HALF)
         _add(sums.dk, dk * job.scale, job, 64 * HALF, 0, DIM)
         _add(sums.dv, gained(dv, shaping), job, 64 * HALF, 0, VALUE_DIM)
     else:
-        dk, dv = wide_sweep(job, channels, sums.dq, shaping, DIM, WITH_DQ, HALF)
+        dk, dv = wide_sweep(job, channels, shaping, WITH_DQ, HALF)
         _add(sums.dk, dk * job.scale, job, 0, dk.shape[1] * HALF, DIM)
         _add(sums.dv, gained(dv, shaping), job, 0, dv.shape[1] * HALF, VALUE_DIM)
 

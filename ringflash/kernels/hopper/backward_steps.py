@@ -12,12 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ringflash.kernels.hopper.pipeline import (
     Channel,
-    add_rows,
     column_numbers,
     in_spans,
     left_operand,
+    matrix,
     meet,
     mma_layout,
+    place_in,
     publish,
     release,
     row_numbers,
@@ -39,7 +40,7 @@ from ringflash.kernels.scores import (
 )
 from ringflash.kernels.sweeps import Place, Sweep, load_spans, padded, within
 
-EXCHANGED = gl.constexpr(8)  # a named barrier: both warpgroups have written their dS
+TOGETHER = gl.constexpr(8)  # a named barrier for the two warpgroups
 
 
 class Job(NamedTuple):
@@ -55,12 +56,18 @@ class Job(NamedTuple):
 
 
 class Channels(NamedTuple):
-    q: Channel
-    dout: Channel
-    k: Channel
-    v: Channel
-    stats: gl.shared_memory_descriptor  # lse and delta for each slot of q
-    exchange: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor  # the barrier of both
+    rows: Channel  # an item takes two slots: q, then dout
+    stats: gl.shared_memory_descriptor  # lse and delta, in the same places and under the same barriers
+    exchange: Channel
+    dq: Channel
+
+
+@gluon.jit
+def steps_of(job: Job) -> gl.tensor:
+    return job.sweep.count * job.own_heads
 
 
 @gluon.jit
@@ -79,6 +86,22 @@ def batch_head_of(job: Job, head: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _resident(memory: gl.shared_memory_descriptor, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """The keys or the values. n >> 30 is 0: hoisted out of the loop, their descriptors would spill."""
+    return matrix(memory.index(n >> 30))
+
+
+@gluon.jit
+def _rows_of(
+    channels: Channels, n: gl.tensor
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    """Step n's q and dout. Their slots are as wide as the wider of the two."""
+    slot = 2 * place_in(channels.rows, n)
+    q, dout = matrix(channels.rows.slots.index(slot)), matrix(channels.rows.slots.index(slot + 1))
+    return q.slice(0, channels.k.shape[4], dim=1), dout.slice(0, channels.v.shape[4], dim=1)
+
+
+@gluon.jit
 def _score_gradients(
     job: Job,
     channels: Channels,
@@ -90,12 +113,12 @@ def _score_gradients(
 ) -> tuple[gl.tensor, gl.tensor]:
     """P and dS of step n, for 64 keys from KEY on and ROWS rows from ROW on."""
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, mma_layout(ROWS))
-    # n >> 30 is 0. Hoisted out of the loop, these tiles' descriptors would spill.
-    k, v = tile(channels.k, n >> 30).slice(KEY, 64), tile(channels.v, n >> 30).slice(KEY, 64)
-    wait_filled(channels.q, n)
-    s = start_product(k, tile(channels.q, n).slice(ROW, ROWS).permute((1, 0)))
-    wait_filled(channels.dout, n)
-    dp = start_product(v, tile(channels.dout, n).slice(ROW, ROWS).permute((1, 0)))
+    k, v = _resident(channels.k, n).slice(KEY, 64), _resident(channels.v, n).slice(KEY, 64)
+    q, dout = _rows_of(channels, n)
+    slot = 2 * place_in(channels.rows, n)
+    wait_filled(channels.rows, n)
+    s = start_product(k, q.slice(ROW, ROWS).permute((1, 0)))
+    dp = start_product(v, dout.slice(ROW, ROWS).permute((1, 0)))
 
     head, first = step_of(job, n)
     first = gl.multiple_of(first + ROW, 32)
@@ -106,13 +129,13 @@ def _score_gradients(
         key_tokens(shaping, own),
     )
     slope = slope_of(shaping, batch_head)
-    lse = channels.stats.index((n & 1) * 2).slice(ROW, ROWS).load(BY_COLUMN)
+    lse = channels.stats.index(slot).slice(ROW, ROWS).load(BY_COLUMN)
     x, cap_slope = logits(warpgroup_mma_wait(1, deps=[s]), shaping, slope, query, key, True)
     p = weights(x, shaping, lse[None, :])
     if not within(n, job.sweep.full_from * job.own_heads, job.sweep.full_to * job.own_heads):
         lo, hi = load_spans(job.spans, job.n_keys, own)
         p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
-    delta = channels.stats.index((n & 1) * 2 + 1).slice(ROW, ROWS).load(BY_COLUMN)
+    delta = channels.stats.index(slot + 1).slice(ROW, ROWS).load(BY_COLUMN)
     ds = score_gradient(p, warpgroup_mma_wait(0, deps=[dp]), delta[None, :], cap_slope, shaping, query, key)
     return dropped(p, shaping, query, key).to(k.dtype), ds.to(k.dtype)
 
@@ -123,73 +146,83 @@ def _half_of(x: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.shared_me
 
 
 @gluon.jit
-def narrow_sweep(job: Job, channels: Channels, dqs: Channel, shaping: Shaping, HALF: gl.constexpr) -> Any:
-    """Head sizes up to 128: a warpgroup has 64 of 128 keys, and half of dQ's columns."""
-    dk, dv = zeros(channels.k.slots.shape[4]), zeros(channels.v.slots.shape[4])
-    for n in range(job.sweep.count * job.own_heads):
+def narrow_sweep(
+    job: Job, channels: Channels, shaping: Shaping, WITH_DQ: gl.constexpr, HALF: gl.constexpr
+) -> Any:
+    """Head sizes up to 128: a warpgroup has 64 of 128 keys, and half of dQ's columns.
+
+    dQ needs both warpgroups' dS, and is computed a step late. So neither waits for the other, and one's
+    products run during the other's arithmetic.
+    """
+    dk, dv = zeros(channels.k.shape[4]), zeros(channels.v.shape[4])
+    for n in range(steps_of(job)):
         p, ds = _score_gradients(job, channels, shaping, n, 64 * HALF, 0, 64)
-        q, dout = tile(channels.q, n), tile(channels.dout, n)
-        p = left_operand(p, dout)
+        q, dout = _rows_of(channels, n)
+        p, ds_operand = left_operand(p, dout), left_operand(ds, q)
         dv_sum = warpgroup_mma(p, dout, dv, is_async=True)
-        if dqs is None:
-            ds = left_operand(ds, q)
-            dk_sum = warpgroup_mma(ds, q, dk, is_async=True)
-            dv, p = warpgroup_mma_wait(1, deps=[dv_sum, p])
-            release(channels.dout, n)
-        else:
-            whole_ds = channels.exchange.index(n & 1)
-            whole_ds.slice(64 * HALF, 64).store(ds)
-            fence_async_shared()
-            ds = left_operand(ds, q)
-            meet(EXCHANGED)
-            dq = start_product(whole_ds.permute((1, 0)), _half_of(tile(channels.k, n >> 30), HALF))
-            dk_sum = warpgroup_mma(ds, q, dk, is_async=True)
-            wait_drained(dqs, 2 * n + HALF)
-            dv, dq, p = warpgroup_mma_wait(1, deps=[dv_sum, dq, p])
-            release(channels.dout, n)
-            tile(dqs, HALF).store(dq)
-            fence_async_shared()
-            publish(dqs, HALF)
-        dk, ds = warpgroup_mma_wait(0, deps=[dk_sum, ds])
-        release(channels.q, n)
+        if WITH_DQ:
+            wait_filled(channels.exchange, n - 1, n > 0)  # Then both have also finished reading step n - 2.
+            channels.exchange.slots.index(n & 1).slice(64 * HALF, 64).store(ds)
+            dq = _start_dq(channels, n, HALF)
+        dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
+        if WITH_DQ:
+            _pass_dq(channels, warpgroup_mma_wait(1, deps=[dq]), n, HALF)
+            publish(channels.exchange, n)
+        dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, p, ds_operand])
+        release(channels.rows, n)
+    if WITH_DQ:
+        end = steps_of(job)
+        wait_filled(channels.exchange, end - 1)
+        _pass_dq(channels, warpgroup_mma_wait(0, deps=[_start_dq(channels, end, HALF)]), end, HALF)
     return dk, dv
 
 
 @gluon.jit
+def _start_dq(channels: Channels, n: gl.tensor, HALF: gl.constexpr) -> Any:
+    """This warpgroup's columns of dQ in step n - 1. In the first step they are garbage, and go nowhere."""
+    ds = channels.exchange.slots.index(n - 1 & 1)
+    return start_product(ds.permute((1, 0)), _half_of(_resident(channels.k, n), HALF))
+
+
+@gluon.jit
+def _pass_dq(channels: Channels, dq: gl.tensor, n: gl.tensor, HALF: gl.constexpr) -> None:
+    item = 2 * (n - 1) + HALF
+    wait_drained(channels.dq, item, n > 0)
+    tile(channels.dq, HALF).store(dq)
+    fence_async_shared()
+    publish(channels.dq, item, n > 0)
+
+
+@gluon.jit
 def wide_sweep(
-    job: Job,
-    channels: Channels,
-    DQ: gl.tensor,
-    shaping: Shaping,
-    DIM: gl.constexpr,
-    WITH_DQ: gl.constexpr,
-    HALF: gl.constexpr,
+    job: Job, channels: Channels, shaping: Shaping, WITH_DQ: gl.constexpr, HALF: gl.constexpr
 ) -> Any:
     """Larger heads: both warpgroups share 64 keys. Each scores half the rows, and sums half the columns.
 
-    No shared memory is left to stage dQ, so it is added straight from registers.
+    No shared memory is left for dQ, so it leaves from where the step's q and dout were.
     """
-    WIDTH: gl.constexpr = channels.k.slots.shape[4] // 2
-    dk, dv = zeros(WIDTH), zeros(channels.v.slots.shape[4] // 2)
-    for n in range(job.sweep.count * job.own_heads):
+    dk, dv = zeros(channels.k.shape[4] // 2), zeros(channels.v.shape[4] // 2)
+    for n in range(steps_of(job)):
         p, ds = _score_gradients(job, channels, shaping, n, 0, 32 * HALF, 32)
-        whole_p, whole_ds = channels.exchange.index((n & 1) * 2), channels.exchange.index((n & 1) * 2 + 1)
+        q, dout = _rows_of(channels, n)
+        whole_p, whole_ds = (
+            channels.exchange.slots.index((n & 1) * 2),
+            channels.exchange.slots.index((n & 1) * 2 + 1),
+        )
         _half_of(whole_p, HALF).store(p)
         _half_of(whole_ds, HALF).store(ds)
         fence_async_shared()
-        meet(EXCHANGED)
+        meet(TOGETHER)
+        dv_sum = warpgroup_mma(whole_p, _half_of(dout, HALF), dv, is_async=True)
+        dk_sum = warpgroup_mma(whole_ds, _half_of(q, HALF), dk, is_async=True)
         if WITH_DQ:
-            dq = start_product(whole_ds.permute((1, 0)), _half_of(tile(channels.k, n >> 30), HALF))
-        dv_sum = warpgroup_mma(whole_p, _half_of(tile(channels.dout, n), HALF), dv, is_async=True)
-        dk_sum = warpgroup_mma(whole_ds, _half_of(tile(channels.q, n), HALF), dk, is_async=True)
-        if WITH_DQ:
-            head, first = step_of(job, n)
-            at = (
-                (job.place.batch.to(gl.int64) * job.n_queries + first) * job.heads + head
-            ) * DIM + WIDTH * HALF
-            dq = warpgroup_mma_wait(2, deps=[dq])
-            add_rows(DQ + at, dq, job.n_queries - first, job.heads * DIM, DIM - WIDTH * HALF)
-        dv, dk = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
-        release(channels.dout, n)
-        release(channels.q, n)
+            dq = start_product(whole_ds.permute((1, 0)), _half_of(_resident(channels.k, n), HALF))
+            dv, dk, dq = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq])
+            meet(TOGETHER)
+            tile(channels.dq, n).slice(dq.shape[1] * HALF, dq.shape[1], dim=1).store(dq)
+            fence_async_shared()
+            publish(channels.dq, n)
+        else:
+            dv, dk = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
+            release(channels.rows, n)
     return dk, dv

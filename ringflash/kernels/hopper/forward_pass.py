@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ringflash.kernels import fp8
 from ringflash.kernels.contract import Keys, Queries, Result, Scoring, State
+from ringflash.kernels.hopper.forward_fp8 import sweep_fp8
 from ringflash.kernels.hopper.forward_state import (
     Memory,
     Tile,
@@ -24,30 +25,27 @@ from ringflash.kernels.hopper.forward_state import (
     store_state,
 )
 from ringflash.kernels.hopper.forward_steps import (
-    FOLLOW,
     HOLD,
     TRACK,
     TURN,
     Channels,
     Rows,
-    Sums,
     continue_sweep,
     end_sweep,
     first_key,
     start_sweep,
 )
 from ringflash.kernels.hopper.pipeline import (
-    by_row,
     channel,
     fetch,
     meet,
     pass_by,
     row_numbers,
+    slots_for,
     tile,
     tiles_of,
     wait_filled,
     width_of,
-    zeros,
 )
 from ringflash.kernels.operands import ends
 from ringflash.kernels.scores import Shaping, query_tokens, slope_of
@@ -80,7 +78,7 @@ def forward(
     else:
         step = 64 if max(width_of(q), width_of(v)) > 128 else 128
         values = tiles_of(v, step)
-    own_heads = heads_per_program(heads, batch * heads * -(-n_queries // 128), keys.mask.reach)
+    own_heads = heads_per_program(heads, batch * heads * -(-n_queries // 128))
     grid = query_grid(q, k, 128, own_heads)
     forward_kernel[(grid.programs,)](
         tiles_of(q, 64),
@@ -152,7 +150,9 @@ def forward_kernel(
     sweep = Sweep(sweep.start, gl.maximum(sweep.count, 1), sweep.full_from, sweep.full_to)
     job = Job(place, sweep, spans, n_queries, n_keys, heads, group, own_heads, resume, finish)
 
-    channels = Channels(channel(Q, 1), channel(K, 2), channel(V, 2))
+    DEPTH: gl.constexpr = 4 if K.block_type.nbytes <= 16384 and V.block_type.nbytes <= 16384 else 2
+    keys, values = channel(slots_for(K, DEPTH), DEPTH, 1, 2), channel(slots_for(V, DEPTH), DEPTH, 1, 2)
+    channels = Channels(channel(slots_for(Q, 2), 2, 1, 1), keys, values)
     ROWS: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     none = gl.zeros([128], gl.int32, ROWS)  # for each row, one bit a head
     overflowed = gl.allocate_shared_memory(gl.int32, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]), none)
@@ -203,21 +203,20 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
     job, channels, memory, shaping, scales, overflowed, attempt = shared
     STEP: gl.constexpr = channels.k.slots.shape[3]
     WIDTH: gl.constexpr = channels.v.slots.shape[4 if scales is None else 3]
-    if HALF == 1:
+    if HALF == 1 and scales is None:
         pass_by(TURN)
     for member in range(job.own_heads):
         task = attempt * job.own_heads + member
         own = Tile(
             job.place.batch, job.place.head + member, job.place.first + 64 * HALF, job.heads, job.n_queries
         )
-        rows = _rows(job, channels, shaping, scales, own, task, HALF)
+        rows = _rows(job, channels, shaping, own, task, HALF)
         m, l, o = load_state(memory, own, job.resume, STEP, WIDTH, VALUE_DIM)
         wait_filled(channels.q, 2 * task + HALF)
         if scales is None:
             m, l, o = _sweep(m, l, o, rows, channels, shaping, attempt, HOLDS, HALF)
         else:
-            value_scales = scales.v + _first_scale(job, own, STEP)
-            m, l, o = _sweep_fp8(m, l, o, rows, channels, shaping, value_scales, HALF)
+            m, l, o = sweep_fp8(m, l, o, rows, channels, shaping, _scales(job, channels, scales, own), HALF)
 
         wanted = gl.full([64], True, gl.int1, l.type.layout)
         if HOLDS:
@@ -226,7 +225,7 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
             store_result(memory, own, m, l, o, shaping, VALUE_DIM)
         else:
             store_state(memory, own, m, l, o, wanted, VALUE_DIM)
-    if HALF == 0:
+    if HALF == 0 and scales is None:
         meet(TURN)
 
 
@@ -235,7 +234,6 @@ def _rows(
     job: Job,
     channels: Channels,
     shaping: Shaping,
-    scales: fp8.Scales,
     own: Tile,
     task: gl.tensor,
     HALF: gl.constexpr,
@@ -245,20 +243,16 @@ def _rows(
     lo, hi = load_spans(job.spans, job.n_queries, rows)
     slope = slope_of(shaping, batch_head_of(own))
     query = query_tokens(shaping, rows, batch_head_of(own) * padded(job.n_queries))
-    scale, key_scales = 1.0, 0
-    if scales is not None:
-        at, exists = pointers(
-            scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4
-        )
-        scale, key_scales = gl.load(at, exists, 1.0), scales.k + _first_scale(job, own, STEP)
-    end = (task + 1) * job.sweep.count
-    return Rows(tile(channels.q, HALF), job.sweep, end, lo, hi, slope, query, scale, key_scales)
+    return Rows(tile(channels.q, HALF), job.sweep, (task + 1) * job.sweep.count, lo, hi, slope, query)
 
 
 @gluon.jit
-def _first_scale(job: Job, own: Tile, STEP: gl.constexpr) -> gl.tensor:
-    """Where this key head starts among the scales of all tiles. One more tile follows the last key."""
-    return batch_head_of(own) // job.group * (job.n_keys // STEP + 1)
+def _scales(job: Job, channels: Channels, scales: fp8.Scales, own: Tile) -> fp8.Scales:
+    """The scales of these queries, and where those of their key head's tiles start."""
+    STEP: gl.constexpr = channels.k.slots.shape[3]
+    at, exists = pointers(scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4)
+    first = batch_head_of(own) // job.group * (job.n_keys // STEP + 1)  # One more tile follows the last key.
+    return fp8.Scales(gl.load(at, exists, 1.0), scales.k + first, scales.v + first)
 
 
 @gluon.jit
@@ -273,7 +267,7 @@ def _sweep(
     HOLDS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    sums, held = start_sweep(m, l, o, rows, channels, shaping, TRACK), rows.end
+    sums, held = start_sweep(m, l, o, rows, channels, shaping), rows.end
     if HOLDS:
         # Each row's last key lies in or above the first tile that every row reaches.
         held -= gl.where(attempt == 0, gl.maximum(rows.sweep.full_to - 1, 0), 0)
@@ -292,34 +286,3 @@ def _settle(
     bits |= gl.where((l < LARGEST_SUM) | (attempt > 0), 0, 1 << member)
     flags.store(bits)
     return (bits >> member & 1) == attempt
-
-
-@gluon.jit
-def _sweep_fp8(
-    m: gl.tensor,
-    l: gl.tensor,
-    o: gl.tensor,
-    rows: Rows,
-    channels: Channels,
-    shaping: Shaping,
-    value_scales: gl.tensor,
-    HALF: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The tensor cores keep only 14 bits of an FP8 sum, so each block of values is summed by itself."""
-    STEP: gl.constexpr = channels.k.slots.shape[3]
-    total = gl.allocate_shared_memory(gl.float32, o.shape, gl.SwizzledSharedLayout(8, 1, 4, [1, 0]), o)
-    nothing = zeros(o.shape[1], 32)
-    sums, n = start_sweep(m, l, nothing, rows, channels, shaping, FOLLOW), rows.end - rows.sweep.count
-    while n < rows.end:
-        key = first_key(rows.sweep, rows.end, n, STEP)
-        scale, next_block = gl.load(value_scales + key // STEP), n + key % fp8.VALUE_BLOCK // STEP + 1
-        sums = continue_sweep(
-            sums, rows, channels, shaping, n + 1, gl.minimum(next_block + 1, rows.end), FOLLOW, HALF
-        )
-        block = sums.o
-        if next_block >= rows.end:
-            block = end_sweep(sums, rows, channels, HALF)
-        block *= by_row(gl.exp2(sums.unit - sums.m) * scale, block)
-        total.store(total.load(block.type.layout) * by_row(gl.exp2(m - sums.m), block) + block)
-        m, n, sums = sums.m, next_block, Sums(sums.m, sums.l, nothing, sums.unit, sums.p)
-    return m, sums.l, total.load(o.type.layout)

@@ -1,27 +1,19 @@
 """Moving tiles between warps that do different jobs."""
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ringflash.kernels.hopper.dialect import copy_to_shared
-from ringflash.kernels.operands import aligned, heads_first, tile_width
+from ringflash.kernels.hopper.dialect import copy_to_shared, described
+from ringflash.kernels.operands import aligned, tile_width
 
-_DTYPES = {
-    torch.bfloat16: gl.bfloat16,
-    torch.float16: gl.float16,
-    torch.float32: gl.float32,
-    torch.float8_e4m3fn: gl.float8e4nv,
-}
 _FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
-    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
-    " mov.b32 $0, {a, b}; }"
+    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
+    " cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
 )
 
 
@@ -30,18 +22,13 @@ def width_of(x: Tensor) -> int:
 
 
 def tiles_of(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
-    """Describe `x` to the copy engine, which takes [batch, head, token, dim] and reads zeros past the ends."""
-    x, block = aligned(x), (1, 1, rows, columns or width_of(x))
-    return TensorDescriptor(x, *heads_first(x), list(block), _shared_layout(block, x.dtype))
-
-
-@functools.cache
-def _shared_layout(block: tuple[int, ...], dtype: torch.dtype) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
+    """`x` for the copy engine, which takes [batch, head, token, dim] and reads zeros past the ends."""
+    base, shape, strides = aligned(x)
+    return described(base, shape, strides, (1, 1, rows, columns or width_of(x)))
 
 
 class Channel(NamedTuple):
-    """Two slots for tiles. Item n goes in slot n % 2, once item n - 2 has been released."""
+    """Slots that numbered items take in turn. A slot is filled again once it is released."""
 
     slots: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
@@ -49,59 +36,78 @@ class Channel(NamedTuple):
 
 
 @gluon.jit
-def channel(source: tma.tensor_descriptor, READERS: gl.constexpr, SLOTS: gl.constexpr = 2) -> Channel:
-    slots = gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_type.shape, source.layout)  # noqa: RUF005
-    return Channel(slots, _barriers(1), _barriers(READERS))
+def channel(
+    slots: gl.shared_memory_descriptor, DEPTH: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+) -> Channel:
+    return Channel(slots, barriers(DEPTH, WRITERS), barriers(DEPTH, READERS))
 
 
 @gluon.jit
-def _barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(2):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
+def slots_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)  # noqa: RUF005
 
 
 @gluon.jit
-def slot(ch: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
-    """Item n, in the copy engine's shape."""
-    return ch.slots.index(n & 1)
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    memory = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(memory.index(i), count=ARRIVALS)
+    return memory
+
+
+@gluon.jit
+def place_in(ch: Channel, n: gl.tensor) -> gl.tensor:
+    return (gl.to_tensor(n).to(gl.uint32) % ch.filled.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap(ch: Channel, n: gl.tensor) -> gl.tensor:
+    return (gl.to_tensor(n).to(gl.uint32) // ch.filled.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def matrix(slot: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """A tile without the copy engine's two leading dimensions."""
+    return slot.reshape([slot.shape[2], slot.shape[3]])
 
 
 @gluon.jit
 def tile(ch: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
-    """Item n, as a matrix."""
-    return slot(ch, n).reshape([ch.slots.shape[3], ch.slots.shape[4]])
+    return matrix(ch.slots.index(place_in(ch, n)))
+
+
+@gluon.jit
+def expect(ch: Channel, n: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Wait for room for item n. Returns the barrier that its copies must signal."""
+    wait_drained(ch, n)
+    mbarrier.expect(ch.filled.index(place_in(ch, n)), BYTES)
+    return ch.filled.index(place_in(ch, n))
 
 
 @gluon.jit
 def fetch(ch: Channel, n: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
     """Have the copy engine load item n."""
-    wait_drained(ch, n)
-    mbarrier.expect(ch.filled.index(n & 1), source.block_type.nbytes)
-    copy_to_shared(source, at, ch.filled.index(n & 1), slot(ch, n))
+    copy_to_shared(source, at, expect(ch, n, source.block_type.nbytes), ch.slots.index(place_in(ch, n)))
 
 
 @gluon.jit
-def wait_drained(ch: Channel, n: gl.tensor) -> None:
-    n = gl.to_tensor(n)
-    mbarrier.wait(ch.drained.index(n & 1), ((n & 2) == 0).to(gl.int32))
+def wait_drained(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.wait(ch.drained.index(place_in(ch, n)), _lap(ch, n) ^ 1, pred=exists)
 
 
 @gluon.jit
 def wait_filled(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
-    n = gl.to_tensor(n)
-    mbarrier.wait(ch.filled.index(n & 1), ((n & 2) != 0).to(gl.int32), pred=exists)
+    mbarrier.wait(ch.filled.index(place_in(ch, n)), _lap(ch, n), pred=exists)
 
 
 @gluon.jit
-def publish(ch: Channel, n: gl.tensor) -> None:
-    mbarrier.arrive(ch.filled.index(n & 1))
+def publish(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.arrive(ch.filled.index(place_in(ch, n)), pred=exists)
 
 
 @gluon.jit
-def release(ch: Channel, n: gl.tensor) -> None:
-    mbarrier.arrive(ch.drained.index(n & 1))
+def release(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.arrive(ch.drained.index(place_in(ch, n)), pred=exists)
 
 
 @gluon.jit

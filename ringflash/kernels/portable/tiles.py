@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ringflash.kernels import tuning
-from ringflash.kernels.operands import aligned, heads_first, tile_width
+from ringflash.kernels.operands import aligned, tile_width
 from ringflash.kernels.sweeps import Sweep
 from ringflash.kernels.target import current_target
 
@@ -89,16 +89,16 @@ Source = Strided | TensorDescriptor  # kernels quote this name: Triton evaluates
 
 
 def strided(x: Tensor) -> Strided:
-    x = aligned(x)
-    return Strided(x, *heads_first(x)[1][:3])
+    base, _, strides = aligned(x)
+    return Strided(base, *strides[:3])
 
 
 def source(x: Tensor, rows: int) -> Source:
     """`x` for `load_tile`. Where the GPU has a copy engine, that loads it."""
     if current_target().capability < 90 or x.element_size() == 4:
         return strided(x)
-    x = aligned(x)
-    return TensorDescriptor(x, *heads_first(x), [1, 1, rows, tile_width(x.shape[3])])
+    base, shape, strides = aligned(x)
+    return TensorDescriptor(base, list(shape), list(strides), [1, 1, rows, tile_width(x.shape[3])])
 
 
 @triton.constexpr_function
