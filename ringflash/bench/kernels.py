@@ -86,21 +86,23 @@ def figures(
     forward = race({name: partial(attend, *inputs) for name, attend in entrants.items()}, rounds, seconds)
     back = race({name: backward(attend, inputs, dout) for name, attend in entrants.items()}, rounds, seconds)
     for name, attend in entrants.items():
-        flops = case.flops
-        yield Figure(case.text, name, "forward TFLOP/s", flops["forward"] / forward[name] / 1e12)
-        yield Figure(case.text, name, "backward TFLOP/s", flops["backward"] / back[name] / 1e12)
-        yield Figure(case.text, name, BOTH, sum(flops.values()) / (forward[name] + back[name]) / 1e12)
+        yield from rates(case, name, forward[name], back[name])
         if device.type == "cuda":
-            yield Figure(
-                case.text, name, "peak MiB", peak_bytes(partial(_both, attend, inputs, dout)) / 2**20
-            )
+            yield Figure(case.text, name, "peak MiB", peak_bytes(partial(both, attend, inputs, dout)) / 2**20)
+
+
+def rates(case: Case, name: str, forward_seconds: float, backward_seconds: float) -> Iterator[Figure]:
+    flops = case.flops
+    yield Figure(case.text, name, "forward TFLOP/s", flops["forward"] / forward_seconds / 1e12)
+    yield Figure(case.text, name, "backward TFLOP/s", flops["backward"] / backward_seconds / 1e12)
+    yield Figure(case.text, name, BOTH, sum(flops.values()) / (forward_seconds + backward_seconds) / 1e12)
 
 
 def backward(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> Run:
     return partial(torch.autograd.grad, attend(*inputs), inputs, dout, retain_graph=True)
 
 
-def _both(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
+def both(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
     out = attend(*inputs)
     return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
 
@@ -116,17 +118,19 @@ class Check:
         self._dout = torch.zeros_like(dout).index_copy_(1, rows, dout[:, rows])
         exact = [x.detach().float().requires_grad_() for x in (inputs[0][:, rows], *inputs[1:])]
         attend = partial(peers.unfused, case, case.options(dout.device), rows)
-        self._exact = _both(attend, exact, dout[:, rows].float())
+        self._exact = both(attend, exact, dout[:, rows].float())
 
     def passes(self, name: str, attend: Attend) -> bool:
         """False for a peer that has no kernel for the case. A wrong result raises."""
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                out, dq, dk, dv = _both(attend, self._inputs, self._dout)
-        except RuntimeError as error:
+                out, dq, dk, dv = both(attend, self._inputs, self._dout)
+        except RuntimeError as refusal:
             if name not in peers.NAMES.values():
                 raise
-            print(f"{self._case.text}: left out {name}: {str(error).splitlines()[0][:200]}", file=sys.stderr)
+            print(
+                f"{self._case.text}: left out {name}: {str(refusal).splitlines()[0][:200]}", file=sys.stderr
+            )
             return False
         tolerance = _FP8_TOLERANCE if name == OURS and "fp8" in self._case.switches else _TOLERANCE
         results = {"out": out[:, self._rows], "dq": dq[:, self._rows], "dk": dk, "dv": dv}

@@ -29,12 +29,21 @@ class ReportOptions:
     """Log the figures to this W&B project."""
 
     def __post_init__(self) -> None:
-        if self.plot and Path(self.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {self.plot!r}.")
-        for path in (Path(name) for name in (self.json, self.plot) if name):
-            if path.is_dir():
-                raise ValueError(f"{path} is a folder. Name a file to write.")
-            path.parent.mkdir(parents=True, exist_ok=True)
+        check_plot(self.plot)
+        _make_room(self.json)
+
+
+def check_plot(name: str | None) -> None:
+    if name and Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {name!r}.")
+    _make_room(name)
+
+
+def _make_room(name: str | None) -> None:
+    if name and Path(name).is_dir():
+        raise ValueError(f"{name} is a folder. Name a file to write.")
+    if name:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
 
 
 class Figure(NamedTuple):

@@ -49,9 +49,10 @@ class Reach(NamedTuple):
         """`attention`'s mask options for one sequence a row."""
         return self.plain() if self.is_plain else {"spans": packed_spans((queries,), (keys,), queries, self)}
 
-    def window(self) -> tuple[int | None, ...] | None:
+    def window(self) -> tuple[int | None, int | None] | None:
         """`decode`'s window."""
-        return None if self == (None, None) else tuple(None if side is None else side + 1 for side in self)
+        before, after = (None if side is None else side + 1 for side in self)
+        return None if self == (None, None) else (before, after)
 
     def bounds(self, own: Tensor, first: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
         """The spans of queries that stand at `own`, among the keys from `first` to `end`."""
@@ -130,8 +131,8 @@ def check_shape(name: str, x: Any, *shape: str | int) -> None:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but must be ({', '.join(map(str, shape))}).")
 
 
-def as_one_row(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+def as_one_row(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Packed tokens as a batch of one."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_shape(name, x, "tokens", "heads", "dim")
-    return [q[None], k[None], v[None]]
+    return q[None], k[None], v[None]

@@ -11,8 +11,8 @@ from ringflash.ring.balance import Hints, balanced
 from ringflash.ring.deal import Deal, even_split
 from ringflash.spans import is_integer_tensor
 
-_FIXED = {"contiguous": deals.contiguous, "zigzag": deals.zigzag, "striped": deals.striped}
-STRATEGIES = ("balanced", *_FIXED)
+FIXED = {"contiguous": deals.contiguous, "zigzag": deals.zigzag, "striped": deals.striped}
+STRATEGIES = ("balanced", *FIXED)
 MOST_TOKENS = 2**31 - 1  # spans are int32
 
 
@@ -60,7 +60,7 @@ def place(
     elif strategy == "balanced":
         deal = balanced(tokens, teams, (tokens,) if lengths is None else lengths, hints)
     else:
-        deal = _FIXED[strategy](tokens, teams)
+        deal = FIXED[strategy](tokens, teams)
     return Placement(deal, lengths, head_parallel)
 
 

@@ -90,9 +90,9 @@ def weights(model):
     parameters = dict(model.named_parameters())
     gathered = nullcontext()
     if any(hasattr(x, "ds_id") for x in parameters.values()):
-        from deepspeed.zero import GatheredParameters
+        import deepspeed
 
-        gathered = GatheredParameters(list(parameters.values()))
+        gathered = deepspeed.zero.GatheredParameters(list(parameters.values()))
     with gathered, torch.no_grad():
         return {name: getattr(x, "full_tensor", x.clone)().cpu() for name, x in parameters.items()}
 

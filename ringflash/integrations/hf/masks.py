@@ -158,9 +158,7 @@ def can_decode(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, lengths: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    """`kernels.decode.decode` on a Transformers cache, with `ringflash.attention`'s options."""
-    from ringflash.kernels.decode import Cache, decode
-
+    """`ringflash.decode` on a Transformers cache, with `ringflash.attention`'s options."""
     del options["dropout"]
     if options["backend"] == "hopper":  # One decoding kernel serves all GPUs.
         options["backend"] = "portable"
@@ -171,7 +169,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, lengths: Any, **options: Any) -> tup
     if isinstance(lengths, Tensor):
         lengths = lengths.to(q.device)
     # Under autocast, RoPE leaves queries and keys in float32 while values are in 16 bits.
-    return decode(q.to(v.dtype), Cache(k.to(v.dtype), v), lengths, causal=True, **options)
+    cache = ringflash.Cache(k.to(v.dtype), v)
+    return ringflash.decode(q.to(v.dtype), cache, lengths, causal=True, return_lse=True, **options)
 
 
 def _document_starts(positions: Tensor, real: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ def override(module: nn.Module, method: str, function: Callable[..., Any]) -> No
     Hooks, parameters and the signature stay as they are, so engines and Trainer notice nothing.
     """
     stock = getattr(module, method)
-    setattr(module, method, update_wrapper(_Override(function, module, stock), stock, updated=()))
+    names = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not be picklable.
+    setattr(module, method, update_wrapper(_Override(function, module, stock), stock, names, updated=()))
 
 
 def remove_overrides(model: nn.Module) -> None:

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -53,9 +54,13 @@ def arguments(folder, **changes):
 
 def trainer_of(folder, *, ring_size=2, wrap=list, data=UNEVEN, options=None, **changes):
     ring = None if "deepspeed" in changes else ringflash.Ring(size=ring_size)
+    saved = folder / f"start{os.getpid()}"
+    build().save_pretrained(saved)
+    args = arguments(folder, **changes)  # From here on, ZeRO 3 splits a model as it is loaded.
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved).train()
     return hf.RingTrainer(
-        model=hf.enable(build(), **options) if options else build(),
-        args=arguments(folder, **changes),
+        model=hf.enable(model, **options) if options else model,
+        args=args,
         train_dataset=wrap(rows(*data)),
         eval_dataset=wrap(rows(HELD_OUT)),
         data_collator=collate,
@@ -71,7 +76,9 @@ def trained(folder, evaluate_first=False, **settings):
             trainer.evaluate()
         trainer.train()
         losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-        return change(trainer.model), torch.tensor(losses), trainer.evaluate()["eval_loss"]
+        evaluated = trainer.evaluate()["eval_loss"]
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+        return change(trainer.model), torch.tensor(losses), evaluated
 
 
 def held_out_loss(update):
@@ -100,7 +107,7 @@ def test_ddp_updates_as_one_process_and_evaluation_weighs_tokens(tmp_path, setti
     assert_exact(ranks.run(4, trained, tmp_path, **settings)[0])
 
 
-@pytest.mark.parametrize(("stage", "batch"), [(2, "auto"), (3, 4)])
+@pytest.mark.parametrize(("stage", "batch"), [(2, 4), (3, "auto")])
 def test_zero_updates_as_one_process(tmp_path, stage, batch):
     pytest.importorskip("deepspeed")
     config = {

@@ -181,7 +181,7 @@ K, NEW, TABLE = zeros(2, 8, 2, 16), zeros(2, 1, 2, 16), zeros(8, 8)
         ({"backend": "hopper"}, "not 'hopper'"),
         (
             {"q": zeros(2, 1, 1, 512), "cache": Cache(*zeros(2, 2, 8, 1, 512)), "backend": "portable"},
-            "512 dims",
+            "up to 256, not 512",
         ),
     ],
 )

@@ -1,0 +1,215 @@
+"""`ringflash plan`: which ring to use for a job, and what each rank would do in it."""
+
+import math
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+
+from ringflash.bench.documents import log_normal_documents
+from ringflash.bench.projection import Machines, Model, Projection, project
+from ringflash.bench.report import check_plot
+from ringflash.ring.balance import Hints
+
+LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
+
+# TFLOP/s on an H100, forward and backward, by whether documents are packed: see docs/performance.md.
+_ATTENTION_RATES = {False: (700.0, 540.0), True: (610.0, 460.0)}
+_GIB = 1 << 30
+_MOST_ROWS = 16
+_LIMITS = {"tokens": 1 << 24, "gpus": 2048, "samples": 100}
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None
+    """A model's name or folder, of which only the config is read. Default: the shape of Llama 3 8B."""
+    tokens: int = 262_144
+    """The context length."""
+    median: int | None = None
+    """Pack documents whose lengths are log-normal, with this median. Default: one document."""
+    sigma: float = 1.3
+    """The spread of the lengths' logarithm."""
+    window: int | None = None
+    """A sliding window in every layer. Default: the model's, if all its layers have one."""
+    gpus: int = 8
+    """How many GPUs the job has."""
+    gpus_per_node: int = 8
+    """How many of them share the fast links."""
+    gpu_memory: float = 80.0
+    """GiB on each."""
+    node_speed: float = 300.0
+    """GB/s from a GPU to another of its node. `ringflash doctor` measures yours."""
+    network_speed: float = 40.0
+    """GB/s from a GPU to another node."""
+    forward_tflops: float | None = None
+    """Attention's rate, as from `bench kernels`. Default: an H100's."""
+    backward_tflops: float | None = None
+    """The same for backward."""
+    dense_tflops: float = 560.0
+    """The rate of the rest of the model."""
+    ring_size: int | None = None
+    """Consider only this ring size."""
+    head_parallel: int | None = None
+    """Consider only this head split."""
+    strategy: Literal["balanced", "contiguous", "zigzag"] = "balanced"
+    """How tokens are dealt to ranks."""
+    samples: int = 3
+    """How many sequences of packed documents to average over."""
+    plot: str | None = None
+    """Draw the recommended ring's ranks into this .png, .svg or .pdf file."""
+
+    def __post_init__(self) -> None:
+        check_plot(self.plot)
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not 0 < value <= (limit := _LIMITS.get(name, 10**9)):
+                raise ValueError(
+                    f"--{name.replace('_', '-')} must be above 0 and at most {limit:,}, not {value}."
+                )
+
+
+class Choice(NamedTuple):
+    size: int
+    team: int
+    rate: float  # tokens/s of the whole job, with one sequence on each ring
+    seconds: float
+    attention_seconds: float
+    imbalance: float
+    memory_bytes: float
+    first: Projection
+
+
+def main(options: Options) -> None:
+    choices = list(choices_for(options))
+    if not choices:
+        raise ValueError(
+            "No such ring: its size must divide --gpus, and head_parallel both that and the heads."
+        )
+    console = Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
+    console.print(f"Projected, not measured: {options.tokens:,} tokens on {options.gpus} GPUs.")
+    console.print(_choices_table(choices, options.gpu_memory))
+    fitting = [choice for choice in choices if choice.memory_bytes <= options.gpu_memory * _GIB]
+    # Of those within 1% of the fastest, the one that needs the least memory.
+    fastest = max((choice.rate for choice in fitting), default=0)
+    best = min(
+        [c for c in fitting if c.rate >= 0.99 * fastest] or choices, key=lambda c: (c.memory_bytes, c.team)
+    )
+    advice = "Recommended" if fitting else "None fits without --offload or more GPUs. The smallest"
+    console.print(
+        f"\n{advice}: --ring-size {best.size} --head-parallel {best.team}. Its ranks, on one sequence:"
+    )
+    console.print(_ranks_table(best.first))
+    if options.plot:
+        _draw(best, options.plot)
+
+
+def choices_for(options: Options) -> Iterator[Choice]:
+    model, window = _model(options.model)
+    forward, backward = _ATTENTION_RATES[options.median is not None or (options.window or window) is not None]
+    rates = (options.forward_tflops or forward, options.backward_tflops or backward, options.dense_tflops)
+    links = (options.node_speed * 1e9, options.network_speed * 1e9)
+    machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in rates))
+    sequences = [[options.tokens]]
+    if options.median is not None:
+        sequences = [
+            log_normal_documents(options.tokens, n, options.median, options.sigma)
+            for n in range(options.samples)
+        ]
+    for size in _factors(options.gpus, options.ring_size):
+        for team in _factors(math.gcd(size, model.heads), options.head_parallel):
+            if team > options.gpus_per_node and options.head_parallel is None:
+                continue
+            hints = Hints(True, options.window or window)
+            found = [
+                project(model, machines, lengths, hints, size, team, options.strategy)
+                for lengths in sequences
+            ]
+            seconds = statistics.fmean(p.seconds for p in found)
+            yield Choice(
+                size,
+                team,
+                options.tokens * (options.gpus // size) / seconds,
+                seconds,
+                statistics.fmean(p.attention_seconds for p in found),
+                statistics.fmean(float(p.work.max() / p.work.mean()) for p in found),
+                max(float(p.memory_bytes.max()) for p in found),
+                found[0],
+            )
+
+
+def _factors(number: int, only: int | None) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0 and only in (None, n)]
+
+
+def _model(name: str | None) -> tuple[Model, int | None]:
+    if name is None:
+        return LLAMA_3_8B, None
+    import transformers
+
+    from ringflash.training.model import head_size, window_of
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    heads, width = config.num_attention_heads, config.hidden_size
+    mlp = getattr(config, "intermediate_size", None) or 8 * width // 3
+    if getattr(config, "num_local_experts", None):
+        raise ValueError(f"plan counts the weights of dense models, and {name} is a mixture of experts.")
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    model = Model(config.num_hidden_layers, width, mlp, heads, kv_heads, head_size(config), config.vocab_size)
+    return model, window_of(config)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _choices_table(choices: list[Choice], gib: float) -> Table:
+    table = _table("ring", "head split", "step, s", "in attention, s", "tokens/s", "busiest/mean", "GiB", "")
+    for size, team, rate, seconds, attention, imbalance, memory, _ in choices:
+        cells = f"{size} {team} {seconds:.2f} {attention:.2f} {rate:,.0f} {imbalance:.3f} {memory / _GIB:.1f}"
+        table.add_row(*cells.split(), "too large" if memory > gib * _GIB else "")
+    return table
+
+
+def _by_rank(projection: Projection) -> dict[str, list[float]]:
+    return {
+        "work/mean": (projection.work / projection.work.mean()).tolist(),
+        "MiB sent a layer": (projection.sent_bytes / 2**20).tolist(),
+        "GiB held": (projection.memory_bytes / _GIB).tolist(),
+    }
+
+
+def _ranks_table(projection: Projection) -> Table:
+    columns = _by_rank(projection)
+    table = _table("rank", "tokens", *columns)
+    ranks = sorted(projection.work.argsort(descending=True, stable=True)[:_MOST_ROWS].tolist())
+    for rank in ranks:
+        table.add_row(
+            str(rank), f"{int(projection.tokens[rank]):,}", *(f"{x[rank]:,.2f}" for x in columns.values())
+        )
+    table.caption = (
+        f"The {len(ranks)} busiest. --plot shows all." if len(ranks) < len(projection.work) else None
+    )
+    return table
+
+
+def _draw(choice: Choice, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    canvas, columns = Figure((8, 6), layout="constrained"), _by_rank(choice.first)
+    for panel, (name, values) in zip(
+        canvas.subplots(len(columns), sharex=True), columns.items(), strict=True
+    ):
+        panel.bar(range(len(values)), values)
+        panel.set_ylabel(name)
+    canvas.supxlabel("rank")
+    canvas.suptitle(
+        f"Projection: a ring of {choice.size}, head split {choice.team}, {choice.seconds:.3g} s a step"
+    )
+    canvas.savefig(path, dpi=120)

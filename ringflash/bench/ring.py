@@ -1,0 +1,207 @@
+"""`ringflash bench ring`: attention over a ring, beside its compute alone and an all-gather."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringflash.bench import kernels
+from ringflash.bench.cases import Case
+from ringflash.bench.links import Slowed, Unplugged
+from ringflash.bench.peers import Attend
+from ringflash.bench.race import Run, race
+from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.functional import attention
+from ringflash.monitor import peers
+from ringflash.ring import Layout, Ring
+from ringflash.ring.balance import Hints
+from ringflash.ring.link import Link
+from ringflash.ring.placement import Placement, place
+from ringflash.ring.work import pairs_by_rank
+from ringflash.spans import Spans
+
+CASES = ("256K", "256K,documents")
+
+
+@dataclass(frozen=True)
+class Options(ReportOptions):
+    cases: tuple[str, ...] = CASES
+    """Whole sequences, as for `bench kernels`, but without alibi, dropout and fp8."""
+    ranks: int = field(default_factory=lambda: torch.cuda.device_count() or 2)
+    """Processes to start on this machine. Default: one a GPU, or 2 on CPU."""
+    head_parallel: int = 1
+    """Ranks that split the heads among them."""
+    strategy: Literal["balanced", "contiguous", "zigzag", "striped"] = "balanced"
+    """How tokens are dealt to ranks."""
+    one_of: int | None = None
+    """On one GPU, time the busiest rank of a ring of this size, without transfers, beside the whole case."""
+    link_speed: float | None = None
+    """Slow the ring's transfers to this many GB/s, to see how much of them compute hides."""
+    rounds: int = 3
+    """How many times the entrants take turns."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("head_parallel", "one_of", "link_speed", "rounds"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
+        if self.one_of and (self.link_speed or self.one_of % self.head_parallel):
+            raise ValueError("--one-of takes no --link-speed, and --head-parallel must divide it.")
+        for case in map(Case.parse, self.cases):
+            if refused := case.switches & {"alibi", "dropout", "fp8"}:
+                raise ValueError(
+                    f"bench ring cannot compare {min(refused)} with its baselines. Leave it out."
+                )
+
+
+def main(options: Options) -> None:
+    ring = Ring(head_parallel=1 if options.one_of else options.head_parallel)
+    if (ring.size == 1) != (options.one_of is not None):
+        raise ValueError(
+            "Time a real ring with --ranks 2 or more, or one rank of a ring with --ranks 1 --one-of 8."
+        )
+    if ring.device.type == "cpu" and options.cases == CASES:
+        raise ValueError("There is no GPU. To time the CPU, give a small case: --cases 4K,heads=4:2,float32")
+    measure = _one_rank if options.one_of else _all_ranks
+    figures = (figure for case in options.cases for figure in measure(Case.parse(case), ring, options))
+    if ring.rank == 0:
+        report("Ring", figures, options)
+    else:
+        list(figures)
+
+
+def _placement(case: Case, size: int, options: Options) -> Placement:
+    [documents] = case.mask.documents or [(case.tokens,)]
+    return place(
+        case.tokens, size, documents, options.strategy, case.mask.causal, case.window, options.head_parallel
+    )
+
+
+def _over(link: Link, ring: Ring, placement: Placement, case: Case) -> Attend:
+    """The public call, on a ring with this link."""
+    stand_in: Any = SimpleNamespace(link=link, device=ring.device)
+    return partial(
+        attention, **case.options(ring.device) | {"documents": None}, layout=Layout(stand_in, placement)
+    )
+
+
+def _shards(case: Case, tokens: int, device: torch.device, seed: int) -> list[Tensor]:
+    return [x.requires_grad_() for x in replace(case, tokens=tokens).inputs(device, seed)]
+
+
+def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
+    """Rates count the mean rank's pairs, so that imbalance lowers them."""
+    size, device = options.one_of or 1, ring.device
+    placement = _placement(case, size, options)
+    work = pairs_by_rank(placement.deal, placement.documents or (), Hints(case.mask.causal, case.window))
+    rank = work.index(max(work)) * options.head_parallel
+    entrants = {
+        f"busiest of {size}": (
+            _over(Unplugged(size, rank), ring, placement, case),
+            placement.counts[rank],
+            size,
+        ),
+        "one device": (partial(attention, **case.options(device)), case.tokens, 1),
+    }
+    runs: dict[str, dict[str, Run]] = {"forward": {}, "backward": {}}
+    for name, (attend, tokens, _) in entrants.items():
+        *inputs, dout = _shards(case, tokens, device, seed=0)
+        runs["forward"][name], runs["backward"][name] = (
+            partial(attend, *inputs),
+            kernels.backward(attend, inputs, dout),
+        )
+        runs["backward"][name]()
+    forward, backward = (race(runs[direction], options.rounds, 0.3) for direction in runs)
+    for name, (*_, share) in entrants.items():
+        yield from kernels.rates(case, name, forward[name] * share, backward[name] * share)
+
+
+def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
+    placement = _placement(case, ring.size, options)
+    *inputs, dout = _shards(case, placement.counts[ring.rank], ring.device, seed=ring.rank)
+    link = Slowed(ring.link, options.link_speed * 1e9) if options.link_speed else ring.link
+    entrants = {
+        "ring": _over(link, ring, placement, case),
+        "compute alone": _over(Unplugged(ring.size, ring.rank), ring, placement, case),
+        "all-gather": _all_gather(case, ring, placement),
+    }
+    runs = {name: partial(kernels.both, attend, inputs, dout) for name, attend in entrants.items()}
+    results = {name: run() for name, run in runs.items()}
+    errors = [
+        float((a - b).float().norm() / b.float().norm())
+        for a, b in zip(results["ring"], results["all-gather"], strict=True)
+    ]
+    if not all(error < 0.02 for theirs in peers.gather(errors) for error in theirs):
+        raise FloatingPointError(f"{case.text}: the ring and the all-gather disagree, so neither was timed.")
+    del results
+    seconds = _race_together(runs, options.rounds, ring.device)
+    for name, took in seconds.items():
+        yield Figure(case.text, name, "ms for both passes", 1000 * took)
+        yield Figure(case.text, name, "TFLOP/s a rank", sum(case.flops.values()) / ring.size / took / 1e12)
+    if isinstance(link, Slowed):
+        alone = max(peers.gather(link.seconds)) / (options.rounds + 1)
+        yield Figure(case.text, "transfers alone", "ms for both passes", 1000 * alone)
+    yield Figure(case.text, "ring", "efficiency, %", 100 * seconds["compute alone"] / seconds["ring"])
+    yield Figure(
+        case.text, "ring", "exposed transfers, ms", 1000 * (seconds["ring"] - seconds["compute alone"])
+    )
+
+
+def _race_together(runs: Mapping[str, Run], rounds: int, device: torch.device) -> dict[str, float]:
+    """The slowest rank's seconds, of which the median. Every rank makes the same calls."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            peers.columns([0], device)
+            start = time.perf_counter()
+            run()
+            torch.get_device_module(device).synchronize()
+            times[name].append(max(peers.columns([time.perf_counter() - start], device)[0]))
+    return {name: statistics.median(seen) for name, seen in times.items()}
+
+
+def _all_gather(case: Case, ring: Ring, placement: Placement) -> Attend:
+    """Every rank fetches all keys and values, and then runs the same kernels on the same queries."""
+    positions, longest = [placement.positions(rank) for rank in range(ring.size)], max(placement.counts)
+    where = torch.empty(case.tokens, dtype=torch.int64)
+    for rank, held in enumerate(positions):
+        where[held] = rank * longest + torch.arange(len(held))
+    where = where.to(ring.device)
+    mask = {
+        "causal": False,
+        "window": None,
+        "documents": None,
+        "spans": Spans(*(x[positions[ring.rank]] for x in case.spans)),
+    }
+    options = case.options(ring.device) | mask
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        padded = (
+            torch.nn.functional.pad(x.transpose(0, 1), (0,) * 7 + (longest - x.shape[1],)) for x in (k, v)
+        )
+        k, v = (_Gather.apply(x).index_select(0, where).transpose(0, 1) for x in padded)
+        return attention(q, k, v, **options)
+
+    return attend
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        whole = x.new_empty(dist.get_world_size() * len(x), *x.shape[1:])
+        dist.all_gather(list(whole.split(len(x))), x.contiguous())
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor) -> Tensor:
+        parts = list(whole.contiguous().chunk(dist.get_world_size()))
+        dist.reduce_scatter(ours := torch.empty_like(parts[0]), parts)
+        return ours

@@ -1,0 +1,82 @@
+"""Calls on shards that the caller has cut in a fixed way, and the layouts that describe them."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringflash.compat.options import (
+    Lengths,
+    Options,
+    as_one_row,
+    check_shape,
+    lengths_of,
+    packed_spans,
+    uncompiled,
+)
+from ringflash.functional import attention
+from ringflash.ring import Layout, Ring, deal
+from ringflash.ring.placement import FIXED, Placement
+
+
+def attend_sharded(q: Tensor, k: Tensor, v: Tensor, strategy: str, group: Any, options: Options) -> Any:
+    """Shards of (batch, tokens, heads, dim), all of one length."""
+    check_shape("q", q, "batch", "tokens", "heads", "dim")
+    return options.answer(*attend_on(*_whole_rows(group, q.shape[1], strategy), q, k, v, options))
+
+
+def attend_sharded_varlen(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, strategy: str, group: Any, options: Options
+) -> Any:
+    """Shards of (tokens, heads, dim), in which every rank holds an equal part of each sequence."""
+    row = as_one_row(q, k, v)
+    out, lse = attend_on(*_each_sequence(group, offsets, len(q), strategy), *row, options)
+    return options.answer(out[0], lse[0])
+
+
+def attend_on(layout: Layout, documents: Lengths, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    reach = options.reach
+    mask = (
+        reach.plain()
+        if reach.is_plain
+        else {"spans": packed_spans(documents, documents, layout.tokens, reach)}
+    )
+    return attention(q, k, v, layout=layout, **mask, **options.keywords())
+
+
+def ring_of(group: Any) -> Ring:
+    return _ring(dist.group.WORLD if group is None else group)
+
+
+@functools.cache
+def _ring(group: Any) -> Ring:
+    return Ring(group=group)
+
+
+@uncompiled
+def _whole_rows(group: Any, tokens: int, strategy: str) -> tuple[Layout, Lengths]:
+    return _layout(ring_of(group), (tokens,), 0, strategy)
+
+
+@uncompiled
+def _each_sequence(group: Any, offsets: Tensor, tokens: int, strategy: str) -> tuple[Layout, Lengths]:
+    lengths = lengths_of("cu_seqlens", offsets, tokens)
+    return _layout(ring_of(group), lengths, tokens - sum(lengths), strategy)
+
+
+@functools.lru_cache(maxsize=32)  # Plans belong to a layout, so every layer must get the same one.
+def _layout(ring: Ring, lengths: Lengths, padding: int, strategy: str) -> tuple[Layout, Lengths]:
+    """From this rank's lengths: each sequence is dealt by itself."""
+    if strategy == "zigzag" and (odd := [length for length in lengths if length % 2]):
+        raise ValueError(f"A zigzag shard is two equal chunks, so its length must be even, not {odd[0]}.")
+    documents = tuple(length * ring.size for length in lengths)
+    deals = [
+        *(FIXED[strategy](n, ring.size) for n in documents),
+        deal.contiguous(padding * ring.size, ring.size),
+    ]
+    joined = deal.Deal.of_runs(
+        torch.cat([d.lengths for d in deals]), torch.cat([d.owners for d in deals]), ring.size
+    )
+    return Layout(ring, Placement(joined, documents), strategy=strategy), documents
