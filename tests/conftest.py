@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ from hypothesis import HealthCheck, settings
 GPU = torch.cuda.is_available()
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+CACHE = tempfile.TemporaryDirectory()  # so that no test meets the user's tuning files
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not GPU:

@@ -27,8 +27,9 @@ TIMEOUT = 240  # seconds for one call, first imports and compilations included
 
 # Forking from a server that has imported torch makes a new pool cheap. Nothing that could touch
 # CUDA may be imported there.
+_SLOW_IMPORTS = ["torch._dynamo", "transformers.models.llama.modeling_llama", "ringflash.integrations.hf"]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch"] if torch.cuda.is_available() else ["torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["torch"] if torch.cuda.is_available() else _SLOW_IMPORTS)
 _pools = {}
 
 

@@ -59,3 +59,10 @@ def avoid_compiling(settings: dict[str, Any]) -> None:
     optimizer = settings.get("optimizer") or {}
     if str(optimizer.get("type")).lower() in ("adam", "adamw"):
         optimizer.setdefault("params", {}).setdefault("torch_adam", True)
+
+
+def link_optimizer_state(zero: Any) -> None:
+    """ZeRO 1 and 2 link weights to their moments once, when only the first group of weights has any."""
+    if hasattr(zero, "_hp_optimizer_states_linked"):
+        zero._hp_optimizer_states_linked = False
+        zero._lazy_init_hp_params_optimizer_state()

@@ -49,7 +49,7 @@ class Simulation:
         return torch.where(self._step == step, self.rows, 0).double()
 
     def _play(self, steps: Sequence[tuple[Tensor, Tensor]], row_seconds: Tensor | float) -> float:
-        """A step's transfers start once a rank and all its peers have reached it, and share that rank's link."""
+        """A rank's transfers share its link, and start once it and all its peers have reached the step."""
         now = torch.zeros_like(steps[0][0])
         for computing, rows in steps:
             seconds = rows * row_seconds

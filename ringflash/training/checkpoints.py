@@ -77,7 +77,7 @@ class Checkpoint:
         for name, tensor in self.tensors(WEIGHT):
             engine.write(name, WEIGHT, tensor)
         idle_step()
-        if self.progress.updates and engine.moments() != self._moments:
+        if engine.moments() != self._moments and self.progress.updates:
             raise ValueError(
                 f"the optimizer keeps {engine.moments()}, and {self.folder} holds {self._moments}. "
                 "Resume with the run's own optimizer."

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,6 +42,9 @@ def shown() -> Iterator[None]:
     ours.setLevel(logging.INFO)
     ours.addHandler(handler)
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\..* is deprecated", FutureWarning
+    )  # DeepSpeed's calls
     if peers.rank() > 0:
         transformers.logging.set_verbosity_error()
     try:

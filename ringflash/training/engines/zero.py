@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ringflash import Ring
 from ringflash.integrations.deepspeed import initialize
+from ringflash.integrations.deepspeed_internals import link_optimizer_state
 from ringflash.training.engines import zero_config
 from ringflash.training.engines.base import WEIGHT, Engine, Shard, contagious, parameter_groups
 from ringflash.training.settings import Settings
@@ -41,6 +42,10 @@ class Zero(Engine):
             return self._first_lr
         self.module.lr_scheduler.step(step - 2)
         return self.optimizer.param_groups[0]["lr"]
+
+    def moments(self) -> list[str]:
+        link_optimizer_state(self.module.optimizer)
+        return super().moments()
 
     def read(self, name: str, kind: str) -> Tensor:
         if kind == WEIGHT:
