@@ -3,17 +3,23 @@
 import math
 import statistics
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from rich.console import Console
 from rich.table import Table
 
 from ringflash.bench.documents import log_normal_documents
+from ringflash.bench.links import Unplugged
 from ringflash.bench.projection import Machines, Model, Projection, project
 from ringflash.bench.report import check_plot
+from ringflash.masks import Mask
 from ringflash.ring.balance import Hints
+from ringflash.ring.placement import place
+from ringflash.ring.plan import Planner
 
 LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
 
@@ -103,6 +109,9 @@ def main(options: Options) -> None:
         f"\n{advice}: --ring-size {best.size} --head-parallel {best.team}. Its ranks, on one sequence:"
     )
     console.print(_ranks_table(best.first))
+    console.print(
+        f"Planning that ring takes each rank {1000 * _planning_seconds(best, options):.0f} ms on this CPU."
+    )
     if options.plot:
         _draw(best, options.plot)
 
@@ -113,12 +122,7 @@ def choices_for(options: Options) -> Iterator[Choice]:
     rates = (options.forward_tflops or forward, options.backward_tflops or backward, options.dense_tflops)
     links = (options.node_speed * 1e9, options.network_speed * 1e9)
     machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in rates))
-    sequences = [[options.tokens]]
-    if options.median is not None:
-        sequences = [
-            log_normal_documents(options.tokens, n, options.median, options.sigma)
-            for n in range(options.samples)
-        ]
+    sequences = _sequences(options)
     for size in _factors(options.gpus, options.ring_size):
         for team in _factors(math.gcd(size, model.heads), options.head_parallel):
             if team > options.gpus_per_node and options.head_parallel is None:
@@ -139,6 +143,28 @@ def choices_for(options: Options) -> Iterator[Choice]:
                 max(float(p.memory_bytes.max()) for p in found),
                 found[0],
             )
+
+
+def _sequences(options: Options) -> list[list[int]]:
+    if options.median is None:
+        return [[options.tokens]]
+    return [
+        log_normal_documents(options.tokens, seed, options.median, options.sigma)
+        for seed in range(options.samples)
+    ]
+
+
+def _planning_seconds(choice: Choice, options: Options) -> float:
+    """Measured: from the documents' lengths to rank 0's steps, once for all layers."""
+    seconds, hints = [], Hints(True, options.window)
+    for lengths in _sequences(options):
+        start = time.perf_counter()
+        placement = place(options.tokens, choice.size, lengths, options.strategy, *hints, choice.team)
+        Planner(Unplugged(choice.size, 0), placement, {}).route(
+            Mask(*hints, (tuple(lengths),)), torch.device("cpu")
+        )
+        seconds.append(time.perf_counter() - start)
+    return statistics.fmean(seconds)
 
 
 def _factors(number: int, only: int | None) -> list[int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ringflash.kernels.contract import Backend, Result, Scoring
 from ringflash.masks import Live, Mask, Part, live_tokens, scrub
+from ringflash.ring.balance import Hints
 from ringflash.ring.courier import Line
 from ringflash.ring.errors import named
 from ringflash.ring.facts import Facts, Topic, checksum, facts_of
@@ -18,10 +19,12 @@ from ringflash.ring.link import Link
 from ringflash.ring.placement import Placement
 from ringflash.ring.route import Route
 from ringflash.ring.schedule import Schedule, Upstream
+from ringflash.ring.work import pairs_between
 from ringflash.spans import SpanSet
 
 T = TypeVar("T")
 _KEPT = 32  # plans for each layout
+_MOST_RUNS = 4096  # of tokens with one owner. Counting the work between more would take too long
 _OPTION_NAMES = {"slopes": "alibi_slopes"}
 _checksums: weakref.WeakKeyDictionary[SpanSet, str] = weakref.WeakKeyDictionary()
 
@@ -98,7 +101,7 @@ class Planner:
         mask.check(batch, placement.tokens, placement.tokens)
         if heads % (size := placement.head_parallel):
             raise ValueError(f"head_parallel={size} cannot split {heads} query heads: it must divide them.")
-        route, live = _recent(self._routes, (_key(mask), q.device), lambda: self._route(mask, q.device))
+        route, live = _recent(self._routes, (_key(mask), q.device), lambda: self.route(mask, q.device))
         team, member = divmod(link.rank, size)
         schedule = Schedule(route, Line(link, range(member, link.size, size), facts))
         work = int(route.pairs.expand(batch).sum()) * heads // size
@@ -117,10 +120,14 @@ class Planner:
             "Pass shards of the shape that layout.shard makes."
         )
 
-    def _route(self, mask: Mask, device: torch.device) -> tuple[Route, Live]:
+    def route(self, mask: Mask, device: torch.device) -> tuple[Route, Live]:
         placement = self.placement
         parts = mask.parts(placement.tokens, placement.tokens)
-        route = Route(placement.deal, parts, self.link.rank // placement.head_parallel, device)
+        work = None
+        if mask.spans is None and len(placement.deal.owners) <= _MOST_RUNS:
+            documents = (placement.tokens,) if placement.documents is None else placement.documents
+            work = pairs_between(placement.deal, documents, Hints(mask.causal, mask.window))
+        route = Route(placement.deal, parts, self.link.rank // placement.head_parallel, device, work)
         return route, self._live(mask, parts).on(device)
 
     def _live(self, mask: Mask, parts: Sequence[Part]) -> Live:

@@ -40,8 +40,10 @@ class Route:
         pairs: the unmasked pairs of this rank's queries, for each row of the mask.
     """
 
-    def __init__(self, deal: Deal, parts: Sequence[Part], rank: int, device: torch.device) -> None:
-        self._traffic, self._rank, self._device = Traffic(deal, parts), rank, device
+    def __init__(
+        self, deal: Deal, parts: Sequence[Part], rank: int, device: torch.device, work: Tensor | None = None
+    ) -> None:
+        self._traffic, self._rank, self._device = Traffic(deal, parts, work), rank, device
         self._own = self._traffic.shares[rank].numbers()
         self._parts = [_of_queries(part, self._own) for part in parts]
         self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)

@@ -12,16 +12,20 @@ from torch import Tensor
 from ringflash.masks import Part
 from ringflash.ring.deal import Deal, Ranges, integers
 
+MOST_ROWS = 1 << 17  # A step's buffer holds one rank's keys or, where that spares waiting, up to so many.
+_GOOD_FINISH = 1.05  # over the busiest rank's work
+
 
 class Traffic:
-    """
+    """`pairs`, the work by (receiver, owner), lets it merge steps so that ranks wait less.
+
     Attributes:
         rows: (receiver, owner): how many of the owner's keys the receiver sees; 0 for its own.
         step: (receiver, owner): the step that uses them, from 1; 0 where none travel.
         steps: how many steps there are after step 0, in which each rank uses its own keys.
     """
 
-    def __init__(self, deal: Deal, parts: Sequence[Part]) -> None:
+    def __init__(self, deal: Deal, parts: Sequence[Part], pairs: Tensor | None = None) -> None:
         self.shares = [deal.share(rank) for rank in range(deal.ranks)]
         self._receivers, self._seen = _seen_keys(deal, parts)
         self.rows = self._receivers.new_zeros(deal.ranks, deal.ranks)
@@ -29,13 +33,46 @@ class Traffic:
             starts, stops = share.below(self._seen)
             self.rows[:, owner].index_add_(0, self._receivers, stops - starts)
         self.rows.fill_diagonal_(0)
-        self.step = _schedule(self.rows, capacity=max(deal.counts()))
+        capacity = max(deal.counts())
+        self.step = _schedule(self.rows, capacity)
+        while (
+            pairs is not None and capacity < MOST_ROWS and self.step.max() > 1 and self._keeps_waiting(pairs)
+        ):
+            capacity = min(2 * capacity, MOST_ROWS)
+            self.step = _schedule(self.rows, capacity)
         self.steps = int(self.step.max())
 
     def wanted(self, receiver: int, owner: int) -> Tensor:
         """The rows of the owner's shard that the receiver sees."""
         first, last = torch.searchsorted(self._receivers, integers([receiver, receiver + 1])).tolist()
         return Ranges(*self.shares[owner].below(self._seen[:, first:last].contiguous())).numbers()
+
+    def mail(self, step: int) -> Tensor:
+        """(receiver, owner): the rows that travel for this step."""
+        return torch.where(self.step == step, self.rows, 0).double()
+
+    def by_step(self, pairs: Tensor) -> Tensor:
+        """(step, rank): the work."""
+        return (
+            pairs.new_zeros(len(pairs), int(self.step.max()) + 1).scatter_add_(1, self.step, pairs).T.double()
+        )
+
+    def _keeps_waiting(self, pairs: Tensor) -> bool:
+        steps = [(work, self.mail(n + 1)) for n, work in enumerate(self.by_step(pairs))]
+        return finish(steps) > _GOOD_FINISH * int(pairs.sum(1).max())
+
+
+def finish(steps: Sequence[tuple[Tensor, Tensor]], row_seconds: Tensor | float = 0.0) -> float:
+    """When the last rank is done, given each step's seconds of compute and its mail.
+
+    A rank's transfers share its link, and start once it and all its peers have reached the step.
+    """
+    now = torch.zeros_like(steps[0][0])
+    for computing, rows in steps:
+        seconds = rows * row_seconds
+        ready = torch.where((rows + rows.T) > 0, now, now[:, None]).amax(1)
+        now = torch.maximum(now + computing, ready + torch.maximum(seconds.sum(0), seconds.sum(1)))
+    return float(now.max())
 
 
 def _seen_keys(deal: Deal, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from ringflash.ring.placement import STRATEGIES, place
 from ringflash.ring.plan import Planner
 from ringflash.ring.route import Route
 from ringflash.ring.simulation import Simulation
+from ringflash.ring.traffic import MOST_ROWS
 from ringflash.ring.work import pairs_between
 from tests import calls, ranks
 from tests.memory.peak import Allocations
@@ -83,6 +84,16 @@ def test_one_causal_document_is_balanced(tokens, size):
     busiest, finish, _ = costs(tokens, size, [tokens])
     print(f"busiest/mean {busiest:.4f}, finish/mean {finish:.4f}")
     assert busiest <= 1.01 and finish <= 1.01
+
+
+def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_a_fixed_buffer():
+    def route(documents):
+        planner = Planner(Unplugged(64, 5), place(MILLION, 64, documents), {})
+        return planner.route(Mask(True, documents=(tuple(documents),)), torch.device("cpu"))[0]
+
+    classic, merged = route([MILLION]), route(log_normal_documents(MILLION, seed=1))
+    assert len(classic.steps) == 64 and classic.most_received == MILLION // 64
+    assert len(merged.steps) <= 5 and MILLION // 64 < merged.most_received <= MOST_ROWS
 
 
 def test_a_window_exchanges_only_edges():
