@@ -74,15 +74,16 @@ class Mask(NamedTuple):
         lo, hi = self._band(queries, keys)
         if self.documents is not None:
             starts, ends = _document_bounds(self.documents, queries)
-            lo, hi = torch.maximum(lo, starts), torch.minimum(hi, ends)
+            lo, hi = starts.clamp_(min=lo), ends.clamp_(max=hi)
         if self.spans is None:
-            return [Part(lo, torch.maximum(lo, hi))]
+            return [Part(lo, hi.clamp_(min=lo))]
         return [_in_order(torch.maximum(lo, a), torch.minimum(hi, b), keys) for a, b in self.spans.pairs]
 
     def _band(self, queries: int, keys: int) -> tuple[Tensor, Tensor]:
-        own = torch.arange(keys - queries, keys, device="cpu")[None]
         reach = min(self.window or queries + keys, queries + keys)
-        return (own - reach + 1).clamp_(0, keys), (own + (1 if self.causal else reach)).clamp_(0, keys)
+        first_bounds = (keys - queries - reach + 1, keys - queries + (1 if self.causal else reach))
+        lo, hi = (torch.arange(n, n + queries, device="cpu")[None].clamp_(0, keys) for n in first_bounds)
+        return lo, hi
 
 
 class Live(NamedTuple):
@@ -135,11 +136,13 @@ def _check_documents(documents: Documents, batch: int, queries: int, keys: int) 
 
 def _document_bounds(documents: Documents, tokens: int) -> tuple[Tensor, Tensor]:
     """Where each token's document starts and ends. Padding gets an empty span after the last one."""
-    starts, ends = torch.empty(2, len(documents), tokens, dtype=torch.int64, device="cpu")
+    rises = torch.zeros(2, len(documents), tokens + 1, dtype=torch.int64, device="cpu")
     for row, lengths in enumerate(documents):
-        sizes, counts = (torch.tensor([*lengths, n], device="cpu") for n in (0, tokens - sum(lengths)))
+        sizes = torch.tensor(lengths, dtype=torch.int64, device="cpu")
         bounds = sizes.cumsum(0)
-        starts[row], ends[row] = (bounds - sizes).repeat_interleave(counts), bounds.repeat_interleave(counts)
+        rises[0, row].index_add_(0, bounds, sizes)
+        rises[1, row].index_add_(0, bounds - sizes, sizes)
+    starts, ends = rises.cumsum_(2)[..., :tokens]
     return starts, ends
 
 

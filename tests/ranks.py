@@ -52,7 +52,7 @@ class Pool:
 
     def __init__(self, size, *, start=True, environment=None):
         self.healthy = True
-        self._store = _loopback_store()
+        self._store = loopback_store()
         self._pipes, self.processes = [], []
         for rank in range(size):
             variables = {**os.environ, **_torchrun_variables(rank, size, self._store.port)}
@@ -123,7 +123,7 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def _loopback_store():
+def loopback_store():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(

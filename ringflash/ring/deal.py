@@ -15,6 +15,13 @@ class Ranges(NamedTuple):
 
     def numbers(self) -> Tensor:
         """Everything in the ranges."""
+        if 0 < len(self.starts) <= 16:  # a quicker way for a few
+            return torch.cat(
+                [
+                    torch.arange(a, b, device="cpu")
+                    for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+                ]
+            )
         lengths = self.stops - self.starts
         shifts = (self.stops - lengths.cumsum(0)).repeat_interleave(lengths)
         return shifts.add_(torch.arange(len(shifts), device="cpu"))

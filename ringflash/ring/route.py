@@ -88,13 +88,16 @@ class Route:
         sends, receives = self._parcels(sent), self._parcels({owner: wanted[owner] for owner in owners})
         return self._block(positions)._replace(sends=sends, receives=receives, order=order, reverse=reverse)
 
-    def _parcels(self, wanted: dict[int, Tensor]) -> list[Parcel]:
+    def _parcels(self, wanted: dict[int, slice | Tensor]) -> list[Parcel]:
         parcels, start = [], 0
         for peer, rows in wanted.items():
-            first, last = int(rows[0]), int(rows[-1])
-            chosen = slice(first, last + 1) if last - first + 1 == len(rows) else rows.to(self._device)
-            parcels.append(Parcel(peer, slice(start, start + len(rows)), chosen))
-            start += len(rows)
+            count, rows = (
+                (rows.stop - rows.start, rows)
+                if isinstance(rows, slice)
+                else (len(rows), rows.to(self._device))
+            )
+            parcels.append(Parcel(peer, slice(start, start + count), rows))
+            start += count
         return parcels
 
 

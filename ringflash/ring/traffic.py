@@ -5,6 +5,7 @@ Every rank works this out for the whole ring, and so knows what to send without 
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -27,11 +28,12 @@ class Traffic:
 
     def __init__(self, deal: Deal, parts: Sequence[Part], pairs: Tensor | None = None) -> None:
         self.shares = [deal.share(rank) for rank in range(deal.ranks)]
-        self._receivers, self._seen = _seen_keys(deal, parts)
-        self.rows = self._receivers.new_zeros(deal.ranks, deal.ranks)
-        for owner, share in enumerate(self.shares):
-            starts, stops = share.below(self._seen)
-            self.rows[:, owner].index_add_(0, self._receivers, stops - starts)
+        receivers, seen = _seen_keys(deal, parts)
+        self._wanted = torch.stack([share.below(seen) for share in self.shares])  # (owner, 2, ranges) of rows
+        self._first_range = torch.searchsorted(receivers, integers(range(deal.ranks + 1))).tolist()
+        self.rows = receivers.new_zeros(deal.ranks, deal.ranks).index_add_(
+            0, receivers, self._wanted.diff(dim=1)[:, 0].T
+        )
         self.rows.fill_diagonal_(0)
         capacity = max(deal.counts())
         self.step = _schedule(self.rows, capacity)
@@ -42,10 +44,13 @@ class Traffic:
             self.step = _schedule(self.rows, capacity)
         self.steps = int(self.step.max())
 
-    def wanted(self, receiver: int, owner: int) -> Tensor:
-        """The rows of the owner's shard that the receiver sees."""
-        first, last = torch.searchsorted(self._receivers, integers([receiver, receiver + 1])).tolist()
-        return Ranges(*self.shares[owner].below(self._seen[:, first:last].contiguous())).numbers()
+    def wanted(self, receiver: int, owner: int) -> slice | Tensor:
+        """The rows of the owner's shard that the receiver sees: a slice, if they lie together."""
+        bounds = self._wanted[owner, :, self._first_range[receiver] : self._first_range[receiver + 1]]
+        ranges = [(start, stop) for start, stop in zip(*bounds.tolist(), strict=True) if start < stop]
+        if all(a[1] == b[0] for a, b in pairwise(ranges)):
+            return slice(ranges[0][0], ranges[-1][1])
+        return Ranges(*bounds).numbers()
 
     def mail(self, step: int) -> Tensor:
         """(receiver, owner): the rows that travel for this step."""
@@ -111,23 +116,21 @@ def _schedule(rows: Tensor, capacity: int) -> Tensor:
     fewest = math.ceil(int(torch.maximum(rows.sum(0), rows.sum(1)).max()) / max(capacity, 1))
     received, sent = ([[0] * ranks for _ in range(fewest)] for _ in range(2))
     owners, taken = (rows > 0).sum(1).tolist(), [0] * ranks
-    steps = [[0] * ranks for _ in range(ranks)]
-    for distance in range(1, ranks):
-        for receiver in range(ranks):
-            owner = (receiver - distance) % ranks
-            if not (count := table[receiver][owner]):
-                continue
-            turn = taken[receiver] * fewest // owners[receiver]
-            for later in range(len(sent)):
-                step = (turn + later) % len(sent)
-                if max(received[step][receiver], sent[step][owner]) + count <= capacity:
-                    break
-            else:
-                step = len(sent)
-                received.append([0] * ranks)
-                sent.append([0] * ranks)
-            received[step][receiver] += count
-            sent[step][owner] += count
-            taken[receiver] += 1
-            steps[receiver][owner] = step + 1
-    return torch.tensor(steps, device="cpu")
+    steps, (receivers, senders) = torch.zeros_like(rows), rows.nonzero().T
+    order = ((receivers - senders) % ranks).argsort(stable=True)
+    receivers, senders, chosen = receivers[order], senders[order], []
+    for receiver, owner in zip(receivers.tolist(), senders.tolist(), strict=True):
+        count, turn = table[receiver][owner], taken[receiver] * fewest // owners[receiver]
+        for later in range(len(sent)):
+            step = (turn + later) % len(sent)
+            if max(received[step][receiver], sent[step][owner]) + count <= capacity:
+                break
+        else:
+            step = len(sent)
+            received.append([0] * ranks)
+            sent.append([0] * ranks)
+        received[step][receiver] += count
+        sent[step][owner] += count
+        taken[receiver] += 1
+        chosen.append(step + 1)
+    return steps.index_put_((receivers, senders), integers(chosen))

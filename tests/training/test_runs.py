@@ -1,0 +1,179 @@
+"""What a run computes, whatever its engine and ranks, and what it leaves in its folder."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from ringflash.cli.options import parse
+from ringflash.training.options import Options
+from tests import ranks
+from tests.training.runs import TINY, column, settings, train, train_here, zero
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return folder, train(1, folder)
+
+
+def engine(name, folder):
+    return zero(folder, int(name[-1])) if name.startswith("zero") else {"engine": name}
+
+
+def assert_follows(rows, expected):
+    for name in ("step", "tokens", "lr", "loss", "grad_norm"):
+        assert column(rows, name) == pytest.approx(column(expected, name), rel=2e-4), name
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "changes"),
+    [
+        ("zero2", 2, {}),
+        ("fsdp", 2, {"ring_size": 1, "checkpointing": True, "tiled_mlp": True}),
+        pytest.param("zero3", 4, {"ring_size": 2, "checkpointing": True, "offload": True}, marks=slow),
+        pytest.param("ddp", 4, {"ring_size": 1}, marks=slow),
+        pytest.param("zero1", 4, {"head_parallel": 2}, marks=slow),
+    ],
+)
+def test_no_engine_and_no_number_of_ranks_changes_a_result(tmp_path, alone, name, size, changes):
+    assert_follows(train(size, tmp_path, **engine(name, tmp_path), **changes), alone[1])
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (("zero2", 2), ("ddp", 1)),
+        (("fsdp", 2), ("zero2", 2)),
+        pytest.param(("ddp", 1), ("zero3", 4), marks=slow),
+        pytest.param(("zero3", 2), ("fsdp", 4), marks=slow),
+    ],
+    ids=str,
+)
+def test_a_run_resumes_under_another_engine_and_number_of_ranks(tmp_path, alone, first, then):
+    train(first[1], tmp_path, steps=3, resume=True, **engine(first[0], tmp_path))
+    run_id = json.loads((tmp_path / "run/run.json").read_text())["id"]
+    assert_follows(train(then[1], tmp_path, resume=True, **engine(then[0], tmp_path)), alone[1])
+    assert json.loads((tmp_path / "run/run.json").read_text())["id"] == run_id
+
+
+def test_a_run_learns_and_counts_each_token_once(alone):
+    _, rows = alone
+    assert column(rows, "tokens") == [2 * 96] * 6
+    assert rows[0]["loss"] == pytest.approx(math.log(256), rel=0.02)
+    assert rows[-1]["loss"] < 0.8 * rows[0]["loss"]
+
+
+def test_the_export_is_a_trained_stock_model(alone):
+    folder, rows = alone
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "run/model")
+    ids = transformers.AutoTokenizer.from_pretrained(folder / "run/model")(
+        (folder / "data/dedent.txt").read_text()[:96], return_tensors="pt"
+    )["input_ids"]
+    assert model(ids, labels=ids).loss < 0.8 * rows[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "holds another run. Pass --resume"),
+        ({"resume": True, "seed": 1}, "would change the data's order"),
+        ({"resume": True, "model_config": TINY | {"rms_norm_eps": 0.1}}, "rms_norm_eps is 0.1"),
+        ({"resume": True, "data": (__file__,)}, "data is not what"),
+        ({"resume": True, "steps": 2}, "further on"),
+        ({"resume": True, "model_config": {"hiden_size": 8}}, "Did you mean 'hidden_size'"),
+    ],
+)
+def test_what_would_spoil_a_run_is_refused_and_changes_nothing(alone, changes, message):
+    folder, _ = alone
+
+    def contents():
+        return {path: path.read_bytes() for path in (folder / "run").rglob("[!.]*") if path.is_file()}
+
+    before = contents()
+    assert ranks.run(1, refusal, settings(folder, **changes), message) and contents() == before
+
+
+def refusal(options, message):
+    with pytest.raises(ValueError, match=message):
+        train_here(options)
+
+
+def test_a_checkpoint_of_a_later_format_or_with_a_part_missing_is_named(tmp_path):
+    train(1, tmp_path, steps=1)
+    checkpoint = tmp_path / "run/checkpoints/step-00000001"
+    (checkpoint / "exp_avg-00000.safetensors").unlink()
+    ranks.run(1, refusal, settings(tmp_path, resume=True), "is damaged")
+    (checkpoint / "checkpoint.json").write_text('{"format": 2}')
+    ranks.run(1, refusal, settings(tmp_path, resume=True), "has format 2, and this ringflash reads up to 1")
+
+
+def test_held_out_loss_is_that_of_the_exported_model(tmp_path):
+    (tmp_path / "held.txt").write_text(text := "import textwrap\nprint(textwrap.dedent(text))\n")
+    rows = train(2, tmp_path, eval_data=(str(tmp_path / "held.txt"),), eval_every=2, save_every=2, keep=2)
+    ids = torch.tensor([list(text.encode())])
+    loss = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")(
+        ids, labels=ids
+    ).loss.item()
+    assert [row["step"] for row in rows if "eval_loss" in row] == [2, 4, 6]
+    assert (rows[-1]["eval_loss"], rows[-1]["eval_perplexity"]) == pytest.approx(
+        (loss, math.exp(loss)), rel=1e-4
+    )
+    assert sorted(path.name[-1] for path in (tmp_path / "run/checkpoints").iterdir()) == ["4", "6"]
+
+
+def test_rope_scaling_extends_the_context_and_is_exported(tmp_path):
+    short = TINY | {"max_position_embeddings": 24}
+    train(2, tmp_path, steps=1, model_config=short, rope_scaling={"rope_type": "yarn"})
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "run/model")
+    assert (config.rope_parameters["rope_type"], config.rope_parameters["factor"]) == ("yarn", 4)
+    assert config.max_position_embeddings == 96
+
+
+@slow
+@pytest.mark.parametrize(
+    "path",
+    sorted(CONFIGS.glob("recipes/*")) + sorted(CONFIGS.glob("deepspeed/*")),
+    ids=lambda path: path.name,
+)
+def test_every_config_runs_on_a_tiny_model(tmp_path, path):
+    given = (
+        parse(Options, [str(path)], "train", takes_recipe=True)
+        if path.suffix == ".yaml"
+        else {"deepspeed": path}
+    )
+    Options(**given)
+    assert path.suffix == ".json" or "\n# GPUs: " in path.read_text()
+    given |= {"deepspeed": str(CONFIGS.parent / given["deepspeed"]), "engine": "deepspeed", "held_out": 0.2}
+    small = {"model": None, "ring_size": None, "head_parallel": None, "steps": 2}
+    rows = train(
+        2, tmp_path, **{k: v for k, v in given.items() if k not in ("data", "tokens", "batch")} | small
+    )
+    assert len(rows) == 2 and math.isfinite(rows[-1]["eval_loss"])
+
+
+def test_the_sweeps_command_and_parameters_are_options_of_train(monkeypatch):
+    monkeypatch.chdir(CONFIGS.parent)
+    sweep = yaml.safe_load((CONFIGS / "sweep.yaml").read_text())
+    flags = [f"--{name}={x.get('min') or x['values'][-1]}" for name, x in sweep["parameters"].items()]
+    options = Options(**parse(Options, [*sweep["command"][2:-1], *flags], "train", takes_recipe=True))
+    assert (options.lr, options.steps, options.weight_decay) == (2e-6, 100, 0.1) and options.held_out
+
+
+@pytest.mark.gpu
+def test_at_32k_tokens_4_ranks_follow_one_ranks_loss(tmp_path):
+    """The run that `ringflash train` makes with no arguments, for 20 steps."""
+    losses = {}
+    for size in (1, 4):
+        ranks.run(size, train_here, {"steps": 20, "out": str(out := tmp_path / str(size))})
+        losses[size] = torch.tensor([json.loads(line)["loss"] for line in (out / "metrics.jsonl").open()])
+    gap = (losses[4] / losses[1] - 1).abs().max()
+    print(f"loss {losses[1][0]:.3f} to {losses[1][-1]:.3f}; 4 ranks differ by at most {gap:.3%}")
+    assert gap < 0.01 and losses[1][-1] < 0.7 * losses[1][0]
