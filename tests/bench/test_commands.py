@@ -1,0 +1,134 @@
+"""Each benchmark runs, checks what it times, and reports. No time is held to a limit."""
+
+import json
+
+import pytest
+import torch
+
+from ringflash import cli
+from ringflash.bench import kernels, plan
+from ringflash.bench.cases import Case
+from tests import ranks
+from tests.integrations.hf.models import config_of
+from tests.reference import DEVICE, GPU
+
+SMALL = "heads=4:2,dim=64" + ("" if GPU else ",float32")
+
+
+def figures(tmp_path, *arguments, size=None):
+    """The command's figures, by (case, entrant, metric)."""
+    arguments = ["bench", *arguments, "--json", str(tmp_path / "figures.json")]
+    ranks.run(size, run_in_a_rank, arguments) if size else cli.main(arguments)
+    record = json.loads((tmp_path / "figures.json").read_text())
+    assert record["format_version"] == 1 and record["environment"]["torch"] == torch.__version__
+    return {(row["case"], row["entrant"], row["metric"]): row["value"] for row in record["figures"]}
+
+
+def run_in_a_rank(arguments):
+    cli._run(arguments)
+
+
+def entrants(found):
+    return {entrant for _, entrant, _ in found}
+
+
+def test_a_case_counts_unmasked_pairs():
+    assert Case.parse("2x4,heads=3:1,dim=8:16,window=2").flops == {
+        "forward": 2 * 42 * 24,
+        "backward": 2 * 42 * 56,
+    }
+
+
+def test_kernels_reports_to_json_a_plot_and_wandb(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cases = [f"300,{SMALL}", f"300,documents,alibi,softcap,{SMALL},eager"]
+    outputs = ["--plot", "plots/a.png", "--wandb-project", "speed"]
+    found = figures(
+        tmp_path, "kernels", "--cases", *cases, "--seconds", "0.001", "--peers", "flash", "unfused", *outputs
+    )
+    assert entrants(found) == {"ringflash", "FlashAttention 2", "unfused"}
+    assert (cases[1], "FlashAttention 2", kernels.BOTH) not in found and (
+        cases[1],
+        "unfused",
+        kernels.BOTH,
+    ) in found
+    assert (tmp_path / "plots/a.png").read_bytes().startswith(b"\x89PNG")
+    [run] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"ringflash/forward TFLOP/s" in run.read_bytes()
+
+
+@pytest.mark.parametrize("wrong", ["out", "dk"])
+def test_a_wrong_result_is_not_timed(wrong):
+    case = Case.parse(f"100,{SMALL}")
+    right = kernels.ours(case, DEVICE)["ringflash"]
+
+    def attend(q, k, v):
+        return 1.1 * right(q, k, v) if wrong == "out" else right(q, k + 0.1 * (k - k.detach()), v)
+
+    with pytest.raises(FloatingPointError, match=f"{wrong} is off by"):
+        list(kernels.figures(case, {"ringflash": attend}, DEVICE, 1, 0.001))
+
+
+def test_ring_times_real_ranks_and_one_rank_of_many(tmp_path):
+    case = ["ring", "--cases", f"600,documents,{SMALL}", "--rounds", "1"]
+    found = figures(tmp_path, *case, "--link-speed", "1", size=2)
+    assert entrants(found) == {"ring", "compute alone", "all-gather", "transfers alone"}
+    found = figures(tmp_path, *case, "--one-of", "4", "--head-parallel", "2", size=1)
+    assert entrants(found) == {"busiest of 4", "one device"}
+
+
+def test_decode_times_every_kind_of_cache(tmp_path):
+    found = figures(
+        tmp_path, "decode", "--shapes", "2x65536x4x2x64" if GPU else "2x256x4x2x64", "--seconds", "0.001"
+    )
+    assert entrants(found) >= {"ringflash", "paged", "unfused", "copy"}
+
+
+def test_whole_models_are_timed_beside_stock(tmp_path):
+    config_of(head_dim=64, initializer_range=0.02).save_pretrained(tmp_path)
+    found = figures(tmp_path, "train", "--model", str(tmp_path), "--tokens", "128", "--peers", "flash")
+    assert entrants(found) == {"ringflash", "stock, flash"}
+    found = figures(tmp_path, "generate", "--model", str(tmp_path), "--cases", "2x40", "--new-tokens", "4")
+    assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
+
+
+@pytest.mark.slow
+def test_monitoring_is_timed_beside_none(tmp_path):
+    found = figures(tmp_path, "monitor", "--tokens", "64", "--layers", "1", "--width", "512", "--rounds", "1")
+    assert entrants(found) == {"monitored", "unmonitored"}
+
+
+def test_plan_recommends_a_ring_that_fits_and_draws_it(tmp_path, capsys):
+    cli.main(["plan", "--tokens", "524288", "--gpus", "16", "--plot", str(tmp_path / "plan.svg")])
+    output = capsys.readouterr().out
+    assert "Projected, not measured" in output and "too large" in output
+    assert "Recommended: --ring-size 16 " in output and "<svg" in (tmp_path / "plan.svg").read_text()
+
+
+def test_a_projection_is_the_compute_on_quick_links_and_the_transfers_on_slow_ones():
+    def seconds(speed):
+        rates = {"forward_tflops": 500, "backward_tflops": 500, "node_speed": speed}
+        [choice] = plan.choices_for(plan.Options(ring_size=8, head_parallel=1, **rates))
+        return choice.attention_seconds
+
+    assert seconds(1e9) == pytest.approx(32 * 3.5 * 4 * 128 * 32 * 2**35 / 8 / 500e12, rel=0.001)
+    assert seconds(1e-3) == pytest.approx(32 * 4 * 7 * 32768 * 4096 / 1e6, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench kernels --cases 4K,casual", "unknown key 'casual'"),
+        ("bench kernels --cases 4K,heads=4", "Write heads=32:8"),
+        ("bench kernels --cases many", "must start with TOKENS"),
+        ("bench kernels --plot a.txt", "must end in .png"),
+        ("bench ring --cases 4K,fp8", "cannot compare fp8"),
+        ("plan --gpus 6 --ring-size 4", "No such ring"),
+        ("plan --tokens 99999999999", "at most 16,777,216"),
+        ("tune --sizes 48", "--sizes takes any of"),
+    ],
+)
+def test_a_bad_option_is_named(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        cli.main(arguments.split())
+    assert message in capsys.readouterr().err

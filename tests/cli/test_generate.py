@@ -1,0 +1,70 @@
+"""`ringflash generate`."""
+
+import contextlib
+import io
+import json
+
+import pytest
+import torch
+
+from ringflash import cli
+from ringflash.cli import generate
+from ringflash.training.data.tokenizer import Tokenizer
+from tests import ranks
+from tests.integrations.hf.models import build
+
+PROMPTS = [f"{'ab' * n} $(x) {n}" for n in range(1, 13)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    build(device="cpu", vocab_size=128).save_pretrained(folder)
+    Tokenizer("bytes", 256).save(folder, 256)
+    return folder
+
+
+def stock(prompt):
+    ids = torch.tensor([list(prompt.encode())])
+    row = build(device="cpu", vocab_size=128).eval().generate(ids, max_new_tokens=6, do_sample=False)[0]
+    return bytes(row[ids.shape[1] :].tolist()).decode()
+
+
+def outputs(model, *flags):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        cli._run(["generate", "--model", str(model), "--max-new-tokens", "6", *map(str, flags)])
+    return out.getvalue(), err.getvalue()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_only_the_continuation_goes_to_standard_output(model, tmp_path, size):
+    (tmp_path / "prompt.txt").write_text("one\r\ntwo", encoding="utf-16", newline="")
+    (out, err), *others = ranks.run(size, outputs, model, "--prompt-file", tmp_path / "prompt.txt")
+    assert out == stock("one\ntwo") + "\n" and all(not text for text, _ in others)
+    assert "prefill: 7 tokens at" in err and "decode: 5 tokens at" in err
+
+
+def test_a_batch_that_runs_out_of_memory_shrinks_by_a_fifth_and_loses_no_prompt(model, tmp_path, monkeypatch):
+    def cramped(writer, prompts, alone=generate._Writer.alone):
+        if len(prompts) > 6:
+            raise torch.OutOfMemoryError
+        return alone(writer, prompts)
+
+    monkeypatch.setattr(generate._Writer, "alone", cramped)
+    (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS))
+    out, err = outputs(model, "--prompts", tmp_path / "prompts.jsonl", "--batch", 10)
+    assert [json.loads(line)["text"] for line in out.splitlines()] == list(map(stock, PROMPTS))
+    assert "10 prompts ran out of memory. Going on with 8." in err and "Going on with 6." in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "exactly one of"),
+        (["--prompt", ""], "empty"),
+        (["--prompt", "a", "--temperature", "-1"], "0 or more"),
+    ],
+)
+def test_a_bad_option_is_named(model, flags, message):
+    with pytest.raises(ValueError, match=message):
+        outputs(model, *flags)
