@@ -1,5 +1,4 @@
 import math
-import os
 
 import pytest
 import torch
@@ -54,8 +53,9 @@ def arguments(folder, **changes):
 
 def trainer_of(folder, *, ring_size=2, wrap=list, data=UNEVEN, options=None, **changes):
     ring = None if "deepspeed" in changes else ringflash.Ring(size=ring_size)
-    saved = folder / f"start{os.getpid()}"
-    build().save_pretrained(saved)
+    build().save_pretrained(saved := folder / "start")
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     args = arguments(folder, **changes)  # From here on, ZeRO 3 splits a model as it is loaded.
     model = transformers.AutoModelForCausalLM.from_pretrained(saved).train()
     return hf.RingTrainer(
