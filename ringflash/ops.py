@@ -167,7 +167,7 @@ class _Attention(torch.autograd.Function):
 
 
 # The passes read the host and may talk to other ranks, so the compiler keeps them out of its CUDA graphs.
-_operator = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+_operator: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 _forward_op = _operator("ringflash::attention", _forward, schema=f"({_ARGUMENTS}) -> Tensor[]")
 _backward_op = _operator(
     "ringflash::attention_backward",

@@ -87,7 +87,7 @@ class Shape(NamedTuple):
 
 
 class Entrant(NamedTuple):
-    attend: Callable[[Tensor, Cache], Tensor]
+    attend: Callable[..., Tensor]
     store: Callable[[Cache], Cache] = lambda cache: cache  # the cache as this entrant keeps it
     tolerance: float = 0.02  # on the relative error
 
@@ -149,7 +149,7 @@ def stepper(attend: Callable[[Tensor, Cache], object], q: Tensor, layers: Sequen
     if not q.is_cuda:
         return run
     replay = graphed(run)
-    return lambda layers=layers: replay()  # A graph does not keep its tensors alive.
+    return partial(lambda *_: replay(), q, layers)  # A graph does not keep its tensors alive.
 
 
 def exact_output(q: Tensor, cache: Cache) -> Tensor:
@@ -210,8 +210,8 @@ def quantised(cache: Cache) -> Cache:
 
 def pytorch(kernel: SDPBackend, q: Tensor, cache: Cache) -> Tensor:
     with sdpa_kernel(kernel):
-        heads_first = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
-        return scaled_dot_product_attention(*heads_first, enable_gqa=True).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
+        return scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
 
 def unfused(q: Tensor, cache: Cache) -> Tensor:

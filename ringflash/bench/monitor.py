@@ -98,7 +98,7 @@ def _trainer(model: torch.nn.Module, ring: Ring, tokens: int) -> Step:
 
 def _watched(step: Step, model: torch.nn.Module, ring: Ring, options: Options) -> tuple[float, float]:
     """A step's seconds with every sink on, and those of them in `Monitor.step`."""
-    inside = []
+    inside: list[float] = []
 
     def watched_step() -> None:
         loss, norm = step()

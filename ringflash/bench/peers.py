@@ -82,7 +82,7 @@ def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:
         *_listed(partly), *_listed(whole), mask_mod=sees, seq_lengths=(case.tokens, case.tokens)
     )
     torch.compiler.reset()  # Each case compiles anew, and the ninth would be left uncompiled.
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda *qkv: compiled(
         *(x.transpose(1, 2) for x in qkv), shaped, blocks, enable_gqa=True
     ).transpose(1, 2)

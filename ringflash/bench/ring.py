@@ -88,9 +88,9 @@ def _placement(case: Case, size: int, options: Options) -> Placement:
 def _over(link: Link, ring: Ring, placement: Placement, case: Case) -> Attend:
     """The public call, on a ring with this link."""
     stand_in: Any = SimpleNamespace(link=link, device=ring.device)
-    return partial(
-        attention, **case.options(ring.device) | {"documents": None}, layout=Layout(stand_in, placement)
-    )
+    options = case.options(ring.device)
+    options.update(documents=None, layout=Layout(stand_in, placement))
+    return partial(attention, **options)
 
 
 def _shards(case: Case, tokens: int, device: torch.device, seed: int) -> list[Tensor]:
@@ -103,7 +103,7 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     placement = _placement(case, size, options)
     work = pairs_by_rank(placement.deal, placement.documents or (), Hints(case.mask.causal, case.window))
     rank = work.index(max(work)) * options.head_parallel
-    entrants = {
+    entrants: dict[str, tuple[Attend, int, int]] = {
         f"busiest of {size}": (
             _over(Unplugged(size, rank), ring, placement, case),
             placement.counts[rank],
@@ -175,7 +175,7 @@ def _all_gather(case: Case, ring: Ring, placement: Placement) -> Attend:
     for rank, held in enumerate(positions):
         where[held] = rank * longest + torch.arange(len(held))
     where = where.to(ring.device)
-    mask = {
+    mask: dict[str, Any] = {
         "causal": False,
         "window": None,
         "documents": None,

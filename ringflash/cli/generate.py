@@ -153,8 +153,8 @@ class _Writer:
             raise ValueError(f"{prompt.where}: the prompt is empty.")
         if len(ids) + self.options.max_new_tokens > (limit := families.position_limit(self._config)):
             raise ValueError(
-                f"{prompt.where}: {len(ids):,} tokens and {self.options.max_new_tokens:,} new ones exceed the "
-                f"model's {limit:,} positions. Shorten the prompt, or lower --max-new-tokens."
+                f"{prompt.where}: {len(ids):,} tokens and {self.options.max_new_tokens:,} new ones exceed "
+                f"the model's {limit:,} positions. Shorten the prompt, or lower --max-new-tokens."
             )
         return ids
 

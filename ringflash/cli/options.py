@@ -82,7 +82,7 @@ def _parse_flags(parser: argparse.ArgumentParser, flags: list[str], where: str) 
 
 def _parse_recipe(parser: argparse.ArgumentParser, options: type, path: str) -> dict[str, Any]:
     hints = _hints(options)
-    given = {}
+    given: dict[str, Any] = {}
     for key, (value, where) in read_recipe(path, hints).items():
         if hints[key] is bool:
             given[key] = _truth(value, f"{where}: {key}")

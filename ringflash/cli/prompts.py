@@ -58,7 +58,7 @@ class Batcher(Generic[Item, Result]):
                 self._size = len(batch) * 4 // 5
                 print(f"{len(batch)} prompts ran out of memory. Going on with {self._size}.", file=sys.stderr)
             else:
-                yield from results or [None]
+                yield from [None] if results is None else results
                 items = items[len(batch) :]
 
     def _attempt(self, batch: Sequence[Item]) -> list[Result] | None:

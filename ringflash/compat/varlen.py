@@ -27,7 +27,8 @@ def attend_varlen(
     q: Tensor, k: Tensor, v: Tensor, query_offsets: Tensor, key_offsets: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as (heads, tokens)."""
-    row, reach, slopes = as_one_row(q, k, v), options.reach, options.alibi_slopes
+    row: Any = as_one_row(q, k, v)
+    reach, slopes = options.reach, options.alibi_slopes
     shared_slopes = getattr(slopes, "ndim", 1) == 1
     as_documents = reach.is_plain and shared_slopes and len(q) == len(k)
     mask: dict[str, Any]
@@ -38,7 +39,7 @@ def attend_varlen(
         if slopes is not None and not (shared_slopes and queries == keys and len(q) == len(k)):
             return _attend_padded(q, k, v, _padding(queries, keys, reach, q.device), options)
         mask = {"spans": packed_spans(queries, keys, len(q), reach)}
-    out, lse = attention(*row, **mask, **options.keywords())
+    out, lse = attention(*row, **mask | options.keywords())
     return out[0], lse[0]
 
 

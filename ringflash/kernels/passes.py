@@ -31,7 +31,7 @@ from ringflash.masks import BlockMask
 
 
 def pack(k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """Keys and values as they travel: still one row a token and head, but in FP8 of another dtype and width."""
+    """Keys and values as they travel: one row a token and head, in FP8 of another dtype and width."""
     return (_fp8().pack(k, True), _fp8().pack(v, False)) if scoring.fp8 else (k, v)
 
 

@@ -20,7 +20,7 @@ def pick_fused(logits: Tensor, targets: Tensor, softcap: float | None, upstream:
 
 
 @triton.jit
-def _capped(logits, softcap):
+def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     scores = logits.to(tl.float32)
     if softcap is not None:
         scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
@@ -28,7 +28,15 @@ def _capped(logits, softcap):
 
 
 @triton.jit
-def pick_kernel(logits, targets, upstream, picked, vocabulary, softcap, BLOCK: tl.constexpr):
+def pick_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    upstream: tl.tensor,
+    picked: tl.tensor,
+    vocabulary: tl.tensor,
+    softcap: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * vocabulary
     target = tl.load(targets + row)

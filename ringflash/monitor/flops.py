@@ -48,5 +48,5 @@ def dense_flops_per_token(model: nn.Module) -> float:
 
 def config_of(model: nn.Module) -> Any:
     """The Transformers configuration inside any wrappers, or None."""
-    configs = (getattr(module, "config", None) for module in model.modules())
+    configs: Any = (getattr(module, "config", None) for module in model.modules())
     return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)

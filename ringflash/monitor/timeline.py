@@ -72,6 +72,7 @@ class Timeline:
         self._lock = threading.Lock()
         self._marks: deque[tuple[Any, Activity]] = deque([(self._event(), Activity())])
         self._rates: dict[tuple[str, torch.dtype], float] = {}
+        self._numbers: list[int]
         self._start_step()
 
     def range(self, name: str, subject: Any) -> timing.Range:
@@ -80,7 +81,8 @@ class Timeline:
             return nullcontext()
         if name == timing.WAIT:
             return self._doing(waiting=True)
-        return self._doing(attention=self._count(*subject, backward=name == timing.BACKWARD))
+        call, plan, backend = subject
+        return self._doing(attention=self._count(call, plan, backend, backward=name == timing.BACKWARD))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

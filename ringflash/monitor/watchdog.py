@@ -40,8 +40,9 @@ class Watchdog:
             self._seconds += POLL_SECONDS
             predicted = self._timeline.predicted_seconds(attention)
             if self._seconds > GRACE_SECONDS + self._factor * predicted:
+                name = self._timeline.name_of(attention.backward, attention.number)
                 _end(
-                    f"attention hangs on rank {peers.rank()}, in {self._timeline.name_of(attention.backward, attention.number)}: "
+                    f"attention hangs on rank {peers.rank()}, in {name}: "
                     f"it has run for {self._seconds:.0f} s, and should take {predicted:.2g} s. "
                     "Check that rank's GPU with `ringflash doctor`, or raise the watchdog's factor."
                 )

@@ -8,7 +8,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ class Nccl:
         options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout, options.global_ranks_in_group = timedelta(seconds=limit), list(ranks)
         options.group_name = f"ringflash{_opened.total()}"
-        self._group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+        self._group = cast(Any, dist.ProcessGroupNCCL(store, rank, size, options))
         atexit.register(self._group.abort)  # an orderly end would wait for peers that may be gone
         # NCCL connects two ranks at their first message and blocks the host meanwhile, so connect all now.
         greetings = torch.zeros(2, size, 1, device=device)

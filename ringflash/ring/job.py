@@ -51,7 +51,7 @@ def _start(timeout: float) -> None:
     store.set_timeout(patience)
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
-        store=dist.PrefixStore(f"attempt{_attempt(store, rank, size)}", store),
+        store=dist.PrefixStore(f"attempt{_attempt(store, rank, size, patience)}", store),
         rank=rank,
         world_size=size,
         timeout=patience,
@@ -65,7 +65,7 @@ def _prefer_loopback() -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def _attempt(store: dist.Store, rank: int, size: int) -> int:
+def _attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> int:
     """A number that all ranks of this launch share, and no earlier launch had.
 
     torchrun may keep its store when it restarts workers, dead ranks' addresses included, and its
@@ -77,10 +77,10 @@ def _attempt(store: dist.Store, rank: int, size: int) -> int:
         attempt = int(store.get(f"ringflash/answer/{ticket}"))
         store.add(f"ringflash/answered/{attempt}", 1)
         return attempt
-    answered, deadline = max(ticket - size, 0), time.monotonic() + store.timeout.total_seconds()
+    answered, deadline = max(ticket - size, 0), time.monotonic() + patience.total_seconds()
     while (arrived := 1 + store.add(f"ringflash/answered/{ticket}", 0)) < size:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {arrived} of {size} ranks started within {store.timeout}.")
+            raise TimeoutError(f"Only {arrived} of {size} ranks started within {patience}.")
         drawn = store.add("ringflash/tickets", 0)
         for other in range(answered + 1, drawn + 1):
             store.set(f"ringflash/answer/{other}", str(ticket))

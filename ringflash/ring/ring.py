@@ -113,7 +113,8 @@ class Ring:
             )
         counters = connect(self._members.counting, self.timeout)
         several = isinstance(batch, list | tuple)
-        shards = shard_counted(self, counters, batch if several else [batch], options)
+        batches: Any = batch if several else [batch]
+        shards = shard_counted(self, counters, batches, options)
         if self._unused and self._unused.notice(shards[0]["layout"]):
             warnings.warn(UnusedShards.WARNING, stacklevel=2)
         return shards if several else shards[0]

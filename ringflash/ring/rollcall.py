@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -49,7 +49,7 @@ class Question:
 class RollCall:
     """Until somebody asks, it costs the store one request a tick, and the whole job 500 a second."""
 
-    def __init__(self, store: dist.Store, waiting: Callable[[], Answer | None]) -> None:
+    def __init__(self, store: Any, waiting: Callable[[], Answer | None]) -> None:
         self.tick = max(0.1, dist.get_world_size() / 500)
         self._store, self._rank, self._waiting = store.clone(), dist.get_rank(), waiting
         self._questions: weakref.WeakSet[Question] = weakref.WeakSet()

@@ -20,7 +20,8 @@ def pairs_between(deal: Deal, documents: Sequence[int], hints: Hints) -> Tensor:
     pieces, owners, around = _pieces(deal, documents)
     mates = Ranges(*(torch.searchsorted(pieces.starts, bound) for bound in around))
     a, b = torch.repeat_interleave(mates.stops - mates.starts), mates.numbers()
-    pairs = _pairs(*(Ranges(pieces.starts[i], pieces.stops[i]) for i in (a, b)), hints=hints)
+    queries, keys = (Ranges(pieces.starts[i], pieces.stops[i]) for i in (a, b))
+    pairs = _pairs(queries, keys, hints)
     return owners.new_zeros(deal.ranks, deal.ranks).index_put_((owners[a], owners[b]), pairs, accumulate=True)
 
 

@@ -60,7 +60,11 @@ def run(options: Options) -> None:
 
 
 def _ring(options: Options) -> Ring:
-    given = {"size": options.ring_size, "head_parallel": options.head_parallel, "timeout": options.timeout}
+    given: dict[str, Any] = {
+        "size": options.ring_size,
+        "head_parallel": options.head_parallel,
+        "timeout": options.timeout,
+    }
     ring = Ring(**{name: value for name, value in given.items() if value is not None})
     job.start_alone(ring.device)
     return ring

@@ -62,7 +62,7 @@ def stand_in_for_a_gpu():
 
 
 def serve(folder, prompts):
-    """Each prompt's greedy tokens and their log-probabilities, and the queries a row of every step's calls."""
+    """Each prompt's greedy tokens and their log-probabilities, and every call's queries a row."""
     stand_in_for_a_gpu()
     import vllm
 

@@ -11,7 +11,7 @@ from ringflash.integrations.hf.masks import Mask, build_mask
 from ringflash.kernels import BACKENDS
 
 # Transformers refuses a name with "flash" in it.
-NAMES = {None: "ring", **{backend: f"ring_{backend}" for backend in BACKENDS}}
+NAMES: dict[str | None, str] = {None: "ring", **{backend: f"ring_{backend}" for backend in BACKENDS}}
 
 _BIASES = ("alibi", "head_mask", "position_bias")
 

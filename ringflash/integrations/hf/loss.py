@@ -1,7 +1,7 @@
 """A causal model's loss and log-probabilities, from its last hidden states."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -164,7 +164,7 @@ def _wants_routers(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
 
 def _balance_loss(model: PreTrainedModel, routers: tuple[Tensor, ...], arguments: dict[str, Any]) -> Tensor:
     """The experts' load-balancing loss. Its mean over a ring's ranks is that of the whole sequence."""
-    ring, mask = _ring(arguments), arguments.get("attention_mask")
+    ring, mask = _ring(arguments), cast(Any, arguments.get("attention_mask"))
     if ring is not None:
         mask = mask.layout.positions < mask.layout.real_tokens
     real = slice(None) if mask is None else mask.flatten().bool()

@@ -147,7 +147,7 @@ class Local(Mask):
         first, given = self._slots.first_key, self.rows.real.shape[1]
         if given < first + keys:
             raise ValueError(
-                f"attention_mask covers {given} tokens, but there are {first + keys}, with those in the cache."
+                f"attention_mask covers {given} tokens, but with the cache there are {first + keys}."
             )
         return self.rows.real[:, first : first + keys].cpu()
 

@@ -68,6 +68,7 @@ class _Share(DynamicLayer):
     """One layer's keys and values on this rank, with room to grow: appending copies nothing."""
 
     is_croppable = False
+    is_initialized: bool
 
     def __init__(self) -> None:
         super().__init__()

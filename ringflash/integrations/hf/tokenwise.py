@@ -17,8 +17,8 @@ def feed_forwards(decoder: nn.Module) -> list[nn.Module]:
     found = [getattr(layer, "mlp", None) for layer in layers(decoder)]
     if not found or None in found:
         raise ValueError(
-            f"tiled_mlp=True needs a module called `mlp` in each layer, and {type(decoder).__name__} has none. "
-            "Leave the option off."
+            f"tiled_mlp=True needs a module called `mlp` in each layer, and {type(decoder).__name__} has "
+            "none. Leave the option off."
         )
     return [getattr(mlp, "experts", mlp) for mlp in found]  # type: ignore[misc]
 
@@ -29,7 +29,8 @@ def norms(decoder: nn.Module) -> list[nn.Module]:
 
 def fuse(norm: nn.Module) -> bool:
     """Use PyTorch's fused RMSNorm, which makes no float32 copies, if the module computes just that."""
-    if fusible := hasattr(norm, "variance_epsilon") and _is_plain_rms_norm(type(norm)):
+    kind: Any = type(norm)
+    if fusible := hasattr(norm, "variance_epsilon") and _is_plain_rms_norm(kind):
         override(norm, "forward", _fused_norm)
     return fusible
 

@@ -100,9 +100,9 @@ class RingTrainer(Trainer):
             raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
         if self.args.world_size != ring.size * ring.data_size or self.args.device.type != ring.device.type:
             raise ValueError(
-                f"Trainer runs {self.args.world_size} process(es) on {self.args.device.type}, but the rings have "
-                f"{ring.size * ring.data_size} on {ring.device.type}, so gradients would not be averaged. "
-                'On CPUs, pass use_cpu=True and ddp_backend="gloo" to TrainingArguments.'
+                f"Trainer runs {self.args.world_size} process(es) on {self.args.device.type}, but the "
+                f"rings have {ring.size * ring.data_size} on {ring.device.type}, so gradients would not "
+                'be averaged. On CPUs, pass use_cpu=True and ddp_backend="gloo" to TrainingArguments.'
             )
         return ring
 

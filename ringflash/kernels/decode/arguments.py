@@ -75,7 +75,7 @@ def checked_step(
     if out_dtype not in (None, *FLOATS):
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype}.")
     before, after = _reach(window)
-    step = Step(
+    fields: tuple[Any, ...] = (
         q,
         *cache,
         *_checked_lengths(lengths, capacity, q),
@@ -93,6 +93,7 @@ def checked_step(
         splits,
         out_dtype or q.dtype,
     )
+    step = Step(*fields)
     if step.lengths is None:
         check_fits(step, step.length)
     return step

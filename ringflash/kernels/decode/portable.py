@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ringflash.kernels import tuning
 from ringflash.kernels.decode import kernels
+from ringflash.kernels.decode.memory import Shape
 from ringflash.kernels.decode.step import FP8, MAX_SPLITS, Step
 from ringflash.kernels.target import current_target
 
@@ -67,7 +68,7 @@ CHAIN = True
 
 
 def _attend(
-    step: Step, shape: kernels.Shape, tiles: Tiles, grid: tuple[int, int], results: tuple[Tensor, ...]
+    step: Step, shape: Shape, tiles: Tiles, grid: tuple[int, int], results: tuple[Tensor, ...]
 ) -> None:
     # Page numbers are fetched as far ahead of the keys as the keys are of their use.
     stages = 2 * tiles.stages - 1 if shape.page else tiles.stages
@@ -85,7 +86,7 @@ def _attend(
     )  # fmt: skip
 
 
-def _merge(shape: kernels.Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
+def _merge(shape: Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
     batch, heads, queries = results[-1].shape
     split_tile = _tile(most)  # Not of `splits`: a new length must not compile a new kernel.
     dim_tile = min(shape.value_tile, max(8, MERGE_SIZE // split_tile))
@@ -95,13 +96,13 @@ def _merge(shape: kernels.Shape, splits: int, most: int, results: tuple[Tensor, 
     )  # fmt: skip
 
 
-def _options(shape: kernels.Shape) -> dict[str, bool]:
+def _options(shape: Shape) -> dict[str, bool]:
     return {"enable_fp_fusion": True, **({"launch_pdl": True} if shape.chained else {})}
 
 
-def _shape(step: Step, tiles: Tiles) -> kernels.Shape:
+def _shape(step: Step, tiles: Tiles) -> Shape:
     _, slots, key_heads, value_dim = step.values.shape
-    return kernels.Shape(
+    return Shape(
         group=step.q.shape[2] // key_heads,
         key_dim=step.q.shape[3],
         value_dim=value_dim,

@@ -1,7 +1,7 @@
 """Tile sizes, and loading tiles."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -85,7 +85,7 @@ class Strided(NamedTuple):
     token: Any
 
 
-Source = Strided | TensorDescriptor  # kernels quote this name: Triton evaluates bare annotations
+Source: TypeAlias = Any  # a Strided or a TensorDescriptor. Kernels quote it: Triton evaluates annotations
 
 
 def strided(x: Tensor) -> Strided:

@@ -51,7 +51,7 @@ def load(files: Files, tokenizer: Tokenizer, options: Options, settings: Setting
     )
     if corpus.longest_example > settings.tokens:
         log.warning(
-            "An example has %d tokens, so it is cut, and its answer loses sight of its prompt. Raise --tokens.",
+            "An example has %d tokens, so it is cut, and its answer loses its prompt. Raise --tokens.",
             corpus.longest_example,
         )
     sequences = Packer(held_out, settings.tokens, seed=0).one_epoch() if held_out else ()

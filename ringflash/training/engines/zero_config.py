@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import logging
 import math
-from functools import reduce
 from typing import Any
 
 from ringflash.training.options import Options
@@ -121,7 +120,7 @@ def _with(options: Options, values: dict[str, Any]) -> Options:
 
 def _at(config: dict[str, Any], path: str) -> Any:
     """The value at a dotted path, or None if it is missing or "auto"."""
-    value: Any = reduce(
-        lambda at, key: at.get(key) if isinstance(at, dict) else None, path.split("."), config
-    )
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
     return None if value == "auto" else tuple(value) if isinstance(value, list) else value

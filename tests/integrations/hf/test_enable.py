@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import pairwise
 
 import pytest
 import torch
@@ -120,7 +121,7 @@ def test_each_memory_option_lowers_the_peak(monkeypatch):
         with Allocations() as memory:
             step(model, flattened(documents(*[128] * 8)))
         peaks.append(memory.peak)
-    assert all(after < 0.7 * before for before, after in zip(peaks, peaks[1:], strict=False)), peaks
+    assert all(after < 0.7 * before for before, after in pairwise(peaks)), peaks
 
 
 def test_enabling_again_replaces_the_options():

@@ -141,7 +141,7 @@ def test_ranks_sample_alike_whatever_their_seeds_and_anew_in_each_call():
 def refusals():
     ring, model = ringflash.Ring(), hf.enable(build()).eval()
     ids = prompts("single")["input_ids"]
-    with pytest.raises(ringflash.RingMismatchError, match="[Rr]ank 1"):
+    with pytest.raises(ringflash.RingMismatchError, match="rank 1"):
         model.generate(ids.roll(ring.rank), max_new_tokens=2, ring=ring)
     with pytest.raises(ringflash.RingMismatchError, match="max_new_tokens"):
         model.generate(ids, max_new_tokens=2 + ring.rank, ring=ring)

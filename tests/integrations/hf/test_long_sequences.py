@@ -49,10 +49,8 @@ def first_step(tokens, layers, heads, ring=None):
 def assert_agree(size, tokens, layers, heads):
     alone, sharded = first_step(tokens, layers, heads), ranks.run(size, first_step, tokens, layers, heads)[0]
     errors = {name: float((sharded[name] - x).norm() / x.norm()) for name, x in alone.items()}
-    worst = max(errors, key=errors.get)
-    print(
-        f"{tokens:,} tokens on {size} ranks: the loss is off by {errors['loss']:.1e}, {worst} by {errors[worst]:.2%}"
-    )
+    worst = max(errors.values())
+    print(f"{tokens:,} tokens on {size} ranks: loss off by {errors['loss']:.1e}, worst by {worst:.2%}")
     assert errors["loss"] < 1e-3 and all(error < 0.03 for error in errors.values()), errors
 
 
@@ -86,8 +84,6 @@ def test_a_million_tokens_at_width_2048_take_less_than_80_gb():
         name: float((x.grad.cpu() - expected[name]).norm() / expected[name].norm())
         for name, x in model.named_parameters()
     }
-    print(
-        f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, worst gradient off by {max(errors.values()):.2%}"
-    )
+    print(f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, off by {max(errors.values()):.2%}")
     assert torch.cuda.max_memory_allocated() < 80e9
     assert all(error < 0.03 for error in errors.values()), errors  # 128 copies of a document equal one.
