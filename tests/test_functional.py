@@ -61,6 +61,13 @@ def test_a_bad_argument_is_named(arguments, message):
         ringflash.attention(**{"q": X, "k": X, "v": X, **arguments})
 
 
+@pytest.mark.slow
+def test_alibi_refuses_positions_that_it_would_round():
+    k = torch.zeros(1, 1, 1, 1).expand(1, 2**24 + 1, 1, 1)
+    with pytest.raises(ValueError, match="at most 16,777,216 tokens"):
+        ringflash.attention(k[:, :1], k, k, alibi_slopes=torch.ones(1))
+
+
 def test_documents_may_be_any_kind_of_integers():
     q, k, v, _ = inputs(9, batch=2)
     expected = ringflash.attention(q, k, v, documents=[4, 5])

@@ -35,6 +35,12 @@ class Scoring(NamedTuple):
         """The factor on the weights that dropout keeps."""
         return 1 / (1 - self.dropout)
 
+    def check_length(self, tokens: int) -> None:
+        if self.slopes is not None and tokens > 2**24:
+            raise ValueError(
+                f"ALiBi's positions are fp32, so it takes at most {2**24:,} tokens, not {tokens:,}."
+            )
+
     @property
     def needs_positions(self) -> bool:
         return self.slopes is not None or self.dropout > 0

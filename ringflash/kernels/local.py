@@ -80,4 +80,5 @@ def _positions(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor | None, T
     if not scoring.needs_positions:
         return None, None
     queries, keys = q.shape[1], k.shape[1]
+    scoring.check_length(max(queries, keys))
     return torch.arange(keys - queries, keys, device=q.device), torch.arange(keys, device=q.device)

@@ -98,6 +98,7 @@ class Planner:
         self.link.agree(facts, complaint)
         placement, link, (batch, _, heads, _) = self.placement, self.link, q.shape
         mask = mask._replace(documents=None if placement.documents is None else (placement.documents,))
+        scoring.check_length(placement.tokens)
         mask.check(batch, placement.tokens, placement.tokens)
         if heads % (size := placement.head_parallel):
             raise ValueError(f"head_parallel={size} cannot split {heads} query heads: it must divide them.")
