@@ -215,7 +215,7 @@ def test_a_wrong_option_is_named_and_changes_nothing(options, error, message):
     ("arguments", "message"),
     [
         ({"attention_mask": torch.ones(1, 1, 23, 23)}, r"must be \(batch, tokens\)"),
-        ({"attention_mask": torch.ones(1, 20)}, "covers 20 tokens, but there are 23"),
+        ({"attention_mask": torch.ones(1, 20)}, "covers 20 tokens, but with the cache there are 23"),
         ({"output_attentions": True}, "weights, which are never stored"),
         ({"cu_seq_lens_q": torch.tensor([0, 9, 23])}, "Pass position_ids"),
         ({"labels": TEXTS[0][None], "logits_to_keep": 3}, "no logits to keep"),
