@@ -32,6 +32,7 @@ COMMANDS = {
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),
     "bench generate": Command("ringflash.bench.generate", "Time a whole model's generation."),
+    "bench accuracy": Command("ringflash.bench.accuracy", "Measure FP8's error on a real model."),
     "bench monitor": Command("ringflash.bench.monitor", "Time what monitoring costs."),
 }
 

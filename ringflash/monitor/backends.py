@@ -5,12 +5,14 @@ import torch
 from ringflash.kernels import BACKENDS, choose_backend, refusal
 
 
-def explain(device: torch.device, dtype: torch.dtype, head_size: int, name: str | None = None) -> str:
+def explain(
+    device: torch.device, dtype: torch.dtype, head_size: int, name: str | None = None, fp8: bool = False
+) -> str:
     """Raises if the back end that `name` asks for cannot run."""
     x = torch.zeros(1, 1, 1, head_size, dtype=dtype, device=device)
-    chosen = choose_backend(x, x, name).NAME
-    if name is not None:
-        return f"the {chosen} back end, as asked"
+    chosen = choose_backend(x, x, name, fp8).NAME
+    if name is not None or fp8:
+        return f"the {chosen} back end{' in FP8' * fp8}, as asked"
     if device.type != "cuda":
         return f"the {chosen} back end, since there is no GPU"
     passed_over = [

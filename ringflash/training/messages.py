@@ -73,7 +73,12 @@ def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Pat
             "A batch of %d leaves some of the %d rings idle. Raise --batch.", settings.batch, ring.data_size
         )
     dtype = getattr(torch, settings.dtype)
-    log.info("Attention: %s.", backends.explain(ring.device, dtype, model.head_size(config), options.backend))
+    log.info(
+        "Attention: %s.",
+        backends.explain(
+            ring.device, dtype, model.head_size(config), options.backend, options.precision == "fp8"
+        ),
+    )
     log.info("Folder: %s", out)
 
 

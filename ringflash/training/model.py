@@ -144,6 +144,7 @@ def build(options: Options, config: Any, settings: Settings) -> nn.Module:
         checkpointing=options.checkpointing,
         offload=options.offload,
         backend=options.backend,
+        precision=options.precision,
         allow_untested=options.allow_untested,
     )
     return model.train()

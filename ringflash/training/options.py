@@ -78,6 +78,8 @@ class Options:
     """A DeepSpeed configuration file. Default: ZeRO stage 2."""
     backend: Literal["hopper", "portable", "eager"] | None = None
     """The attention kernels. Default: the fastest that fit."""
+    precision: Literal["fp8"] | None = None
+    """Run attention's forward pass in FP8, on an H100 or H200."""
 
     checkpointing: bool = False
     """Recompute each layer in backward, all but its attention."""

@@ -8,8 +8,9 @@ import torch
 from ringflash import cli
 from ringflash.bench import kernels, plan
 from ringflash.bench.cases import Case
+from ringflash.training.data.tokenizer import Tokenizer
 from tests import ranks
-from tests.integrations.hf.models import config_of
+from tests.integrations.hf.models import build, config_of
 from tests.reference import DEVICE, GPU
 
 SMALL = "heads=4:2,dim=64" + ("" if GPU else ",float32")
@@ -90,6 +91,15 @@ def test_whole_models_are_timed_beside_stock(tmp_path):
     assert entrants(found) == {"ringflash", "stock, flash"}
     found = figures(tmp_path, "generate", "--model", str(tmp_path), "--cases", "2x40", "--new-tokens", "4")
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
+
+
+def test_accuracy_is_the_same_from_a_model_and_from_its_saved_tensors(tmp_path):
+    build(device="cpu", vocab_size=256, head_dim=64).save_pretrained(tmp_path)
+    Tokenizer("bytes", 256).save(tmp_path, 256)
+    saved = str(tmp_path / "qkv.safetensors")
+    found = figures(tmp_path, "accuracy", "--model", str(tmp_path), "--tokens", "90", "--save", saved)
+    assert figures(tmp_path, "accuracy", "--tensors", saved) == pytest.approx(found, rel=0.01)
+    assert 0.05 < found["layer 1", "bfloat16", "out, % in L2"] < 0.5
 
 
 @pytest.mark.slow

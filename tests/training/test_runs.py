@@ -12,7 +12,8 @@ import yaml
 from ringflash.cli.options import parse
 from ringflash.training.options import Options
 from tests import ranks
-from tests.training.runs import TINY, column, settings, train, train_here, zero
+from tests.reference import HOPPER
+from tests.training.runs import TINY, column, rows, settings, train, train_here, zero
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 slow = pytest.mark.slow
@@ -167,13 +168,22 @@ def test_the_sweeps_command_and_parameters_are_options_of_train(monkeypatch):
     assert (options.lr, options.steps, options.weight_decay) == (2e-6, 100, 0.1) and options.held_out
 
 
+def losses_of(size, out, **options):
+    """The run that `ringflash train` makes with no other arguments."""
+    ranks.run(size, train_here, {"out": str(out), **options})
+    return torch.tensor(column(rows(out)))
+
+
 @pytest.mark.gpu
 def test_at_32k_tokens_4_ranks_follow_one_ranks_loss(tmp_path):
-    """The run that `ringflash train` makes with no arguments, for 20 steps."""
-    losses = {}
-    for size in (1, 4):
-        ranks.run(size, train_here, {"steps": 20, "out": str(out := tmp_path / str(size))})
-        losses[size] = torch.tensor([json.loads(line)["loss"] for line in (out / "metrics.jsonl").open()])
-    gap = (losses[4] / losses[1] - 1).abs().max()
-    print(f"loss {losses[1][0]:.3f} to {losses[1][-1]:.3f}; 4 ranks differ by at most {gap:.3%}")
-    assert gap < 0.01 and losses[1][-1] < 0.7 * losses[1][0]
+    one, four = (losses_of(size, tmp_path / str(size), steps=20) for size in (1, 4))
+    gap = (four / one - 1).abs().max()
+    print(f"loss {one[0]:.3f} to {one[-1]:.3f}; 4 ranks differ by at most {gap:.3%}")
+    assert gap < 0.01 and one[-1] < 0.7 * one[0]
+
+
+@pytest.mark.skipif(not HOPPER, reason="needs an H100 or H200")
+def test_a_run_in_fp8_ends_within_1_percent_of_bfloat16s_loss(tmp_path):
+    usual, fp8 = (losses_of(1, tmp_path / str(p), steps=100, precision=p)[-10:].mean() for p in (None, "fp8"))
+    print(f"mean loss of steps 91 to 100: {usual:.4f} in bfloat16, {fp8:.4f} in FP8")
+    assert 0 < abs(fp8 / usual - 1) < 0.01

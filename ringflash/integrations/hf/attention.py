@@ -10,8 +10,9 @@ from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.masks import Mask, build_mask
 from ringflash.kernels import BACKENDS
 
-# Transformers refuses a name with "flash" in it.
-NAMES: dict[str | None, str] = {None: "ring", **{backend: f"ring_{backend}" for backend in BACKENDS}}
+# By back end and precision. Transformers refuses a name with "flash" in it.
+NAMES: dict[tuple[str | None, str | None], str] = {(None, None): "ring", (None, "fp8"): "ring_fp8"}
+NAMES |= {(backend, None): f"ring_{backend}" for backend in BACKENDS}
 
 _BIASES = ("alibi", "head_mask", "position_bias")
 
@@ -28,6 +29,7 @@ def is_enabled(model: PreTrainedModel) -> bool:
 
 def attend(
     backend: str | None,
+    precision: str | None,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -44,7 +46,7 @@ def attend(
     _check(module, attention_mask, others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout": dropout}
-    return attention_mask.attend(q, k, v, backend=backend, **options), None
+    return attention_mask.attend(q, k, v, backend=backend, precision=precision, **options), None
 
 
 def _check(module: nn.Module, mask: Any, others: dict[str, Any]) -> None:
@@ -63,6 +65,6 @@ def _check(module: nn.Module, mask: Any, others: dict[str, Any]) -> None:
             raise ValueError(f"{name} passes {bias} to attention, which is not supported.")
 
 
-for _backend, _name in NAMES.items():
-    AttentionInterface.register(_name, partial(attend, _backend))
+for _choice, _name in NAMES.items():
+    AttentionInterface.register(_name, partial(attend, *_choice))
     AttentionMaskInterface.register(_name, build_mask)

@@ -31,11 +31,12 @@ def enable(
     checkpointing: bool = False,
     offload: bool = False,
     backend: str | None = None,
+    precision: str | None = None,
     allow_untested: bool = False,
 ) -> Model:
     """Make a Transformers model use ringflash, in place, and accept `ring.shard`'s shards.
 
-    Call it before an engine wraps the model. No weight changes, and no option changes a gradient.
+    Call it before an engine wraps the model. No weight changes, and only `precision` changes a gradient.
     A second call replaces the options of the first.
 
     Args:
@@ -45,10 +46,11 @@ def enable(
         checkpointing: keep only each layer's input and its attention's output for backward.
         offload: keep those in pinned host memory. It needs `checkpointing`.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.
+        precision: "fp8" for attention's forward pass, as for `ringflash.attention`. Decoding keeps 16 bits.
         allow_untested: accept a model that is known neither to be exact nor to be wrong.
     """
     core = transformer_in(model)
-    _check_options(checkpointing, offload, backend)
+    _check_options(checkpointing, offload, backend, precision)
     families.check(core, flag("allow_untested", allow_untested))
     decoder = core.get_decoder()
     mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
@@ -58,7 +60,7 @@ def enable(
 
     remove_overrides(core)
     unshare_config(core)
-    attention.use(core, attention.NAMES[backend])
+    attention.use(core, attention.NAMES[None if precision else backend, precision])
     rope.install(twins)
     unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
     for module in mlps + unfused if tiled_mlp else ():
@@ -71,11 +73,15 @@ def enable(
     return model
 
 
-def _check_options(checkpointing: bool, offload: bool, backend: str | None) -> None:
+def _check_options(checkpointing: bool, offload: bool, backend: str | None, precision: str | None) -> None:
     if flag("offload", offload) > flag("checkpointing", checkpointing):
         raise ValueError("offload=True moves checkpoints to the host, so it needs checkpointing=True too.")
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}.")
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision must be None or 'fp8', not {precision!r}.")
+    if precision and backend not in (None, "hopper"):
+        raise ValueError(f"precision='fp8' runs on the hopper back end alone, and backend is {backend!r}.")
 
 
 def _set_checkpointing(model: PreTrainedModel, checkpointing: bool, offload: bool) -> None:
