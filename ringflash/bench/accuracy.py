@@ -66,7 +66,9 @@ def _captured(options: Options) -> dict[str, Tensor]:
     import transformers
 
     from ringflash.integrations import hf
+    from ringflash.integrations.hf.configs import load_config
 
+    load_config(str(options.model))  # for its errors
     text = textfiles.read_text(options.text, _MOST_CHARACTERS) if options.text else inspect.getsource(typing)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
     ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=options.tokens)["input_ids"]

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from ringflash.integrations.hf.configs import load_config
+
 Result = TypeVar("Result")
 
 GIB = 1 << 30
@@ -18,10 +20,7 @@ def device() -> torch.device:
 
 def random_model(shape: dict[str, Any], name: str | None, layers: int | None, attention: str = "sdpa") -> Any:
     """A Llama of this `shape`, or the model that `name` configures. It is bfloat16 on a GPU."""
-    if name is None:
-        config = transformers.LlamaConfig(**shape)
-    else:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = transformers.LlamaConfig(**shape) if name is None else load_config(name)
     if layers is not None:
         config.num_hidden_layers = layers
         if kinds := getattr(config, "layer_types", None):

@@ -174,11 +174,9 @@ def _factors(number: int, only: int | None) -> list[int]:
 def _model(name: str | None) -> tuple[Model, int | None]:
     if name is None:
         return LLAMA_3_8B, None
-    import transformers
+    from ringflash.integrations.hf.configs import head_size, load_config, window_of
 
-    from ringflash.training.model import head_size, window_of
-
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    config = load_config(name).get_text_config()
     heads, width = config.num_attention_heads, config.hidden_size
     mlp = getattr(config, "intermediate_size", None) or 8 * width // 3
     if getattr(config, "num_local_experts", None):

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ringflash.bench import models
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.integrations import hf
+from ringflash.integrations.hf.configs import head_size
 from ringflash.monitor.flops import dense_flops_per_token, peak_flops
 
 LLAMA_1B = {
@@ -120,12 +121,11 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> tu
 def _flops(model: Any, tokens: int) -> float:
     """Forward and backward, over unmasked pairs, without recomputation."""
     config = model.config
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     window = min(getattr(config, "sliding_window", None) or tokens, tokens)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     reaches = [window if kind == "sliding_attention" else tokens for kind in kinds]
     pairs = sum(reach * tokens - reach * (reach - 1) // 2 for reach in reaches)
-    return tokens * dense_flops_per_token(model) + 12 * pairs * config.num_attention_heads * width
+    return tokens * dense_flops_per_token(model) + 12 * pairs * config.num_attention_heads * head_size(config)
 
 
 def _check(runs: dict[str, Run], case: str) -> None:

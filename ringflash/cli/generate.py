@@ -6,17 +6,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
 
 from ringflash import Ring
-from ringflash.cli.prompts import Batcher, Prompt, is_out_of_memory, read_prompt, read_prompts
+from ringflash.cli.prompts import Batcher, Prompt, read_prompt, read_prompts
 from ringflash.integrations import hf
 from ringflash.integrations.hf import families
+from ringflash.integrations.hf.configs import load_config
 from ringflash.monitor.generation import Stopwatch
+from ringflash.monitor.gpu import is_out_of_memory
 from ringflash.ring.facts import Topic
 
 _PATIENCE = 3600  # seconds that a rank waits for another's batch
@@ -122,11 +123,7 @@ class _Writer:
     def __init__(self, options: Options, ring: Ring) -> None:
         self.options, self.ring, self.rates = options, ring, _Rates()
         transformers.logging.disable_progress_bar()
-        if not Path(options.model).is_dir() and options.model.startswith(("/", ".", "~")):
-            raise FileNotFoundError(f"the model {options.model!r} is not a folder.")
-        if Path(options.model).is_dir() and not Path(options.model, "config.json").exists():
-            raise ValueError(f"{options.model} holds no config.json. A run's model is in its folder model/.")
-        self._config = transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=False)
+        self._config = load_config(options.model)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
         if options.chat and not self._tokenizer.chat_template:
             raise ValueError(f"{options.model} has no chat template. Leave out --chat.")

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 
 from ringflash import textfiles
+from ringflash.monitor.gpu import is_out_of_memory
 
 MAX_CHARACTERS = 1 << 27  # of one prompt
 
@@ -37,10 +38,6 @@ def read_prompts(path: str) -> list[Prompt]:
     if not prompts:
         raise ValueError(f"{path} holds no prompts.")
     return prompts
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 class Batcher(Generic[Item, Result]):

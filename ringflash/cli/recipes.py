@@ -32,8 +32,6 @@ def read_recipe(path: str, known: Collection[str]) -> dict[str, Entry]:
 
 def _entries(loader: "_Loader", path: str, known: Collection[str]) -> dict[str, Entry]:
     root = loader.get_single_node()
-    if root is None:
-        return {}
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} is not a recipe: it should hold lines such as `steps: 100`.")
     entries = {}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from ringflash.integrations.hf.configs import head_size
 from ringflash.monitor import backends, guard, peers
 from ringflash.ring import Ring, job
 from ringflash.training import model
@@ -20,7 +21,6 @@ from ringflash.training.engines.base import Engine
 from ringflash.training.options import Options
 from ringflash.training.settings import Settings
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 _SIZE = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 
 log = logging.getLogger(__name__)
@@ -75,15 +75,9 @@ def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Pat
     dtype = getattr(torch, settings.dtype)
     log.info(
         "Attention: %s.",
-        backends.explain(
-            ring.device, dtype, model.head_size(config), options.backend, options.precision == "fp8"
-        ),
+        backends.explain(ring.device, dtype, head_size(config), options.backend, options.precision == "fp8"),
     )
     log.info("Folder: %s", out)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def out_of_memory(options: Options, settings: Settings, ring: Ring, error: Exception) -> str:

@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from ringflash import textfiles
 from ringflash.integrations import hf
+from ringflash.integrations.hf.configs import load_config
 from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.options import Options
 from ringflash.training.settings import Settings
@@ -43,16 +44,9 @@ def is_pretrained(name: str | None) -> bool:
 
 def read_config(options: Options) -> Any:
     changes = options.model_config or {}
-    if options.model is None:
-        config = transformers.LlamaConfig()
-    elif Path(options.model).is_dir() and not Path(options.model, "config.json").exists():
-        raise ValueError(f"{options.model} holds no config.json. A run's model is in its folder model/.")
-    elif not Path(options.model).is_dir() and options.model.startswith(("/", ".", "~")):
-        raise FileNotFoundError(f"the model {options.model!r} is not a folder.")
-    else:
-        config = transformers.AutoConfig.from_pretrained(
-            options.model, trust_remote_code=options.trust_remote_code
-        )
+    config = (
+        load_config(options.model, options.trust_remote_code) if options.model else transformers.LlamaConfig()
+    )
     textfiles.check_keys(changes, [*config.to_dict(), *config.attribute_map], "model_config")
     try:
         if options.model is None:
@@ -68,11 +62,6 @@ def tokenizer_of(options: Options, config: Any) -> Tokenizer:
     if options.tokenizer:
         return Tokenizer(options.tokenizer, vocabulary, options.trust_remote_code)
     return Tokenizer.of_model(options.model, vocabulary, options.trust_remote_code)
-
-
-def head_size(config: Any) -> int:
-    config = config.get_text_config()
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def context_of(config: Any) -> int:
@@ -148,12 +137,6 @@ def build(options: Options, config: Any, settings: Settings) -> nn.Module:
         allow_untested=options.allow_untested,
     )
     return model.train()
-
-
-def window_of(config: Any) -> int | None:
-    """The window that every layer has, if there is one: a hint for dealing tokens to ranks."""
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-    return (getattr(config, "sliding_window", None) or None) if kinds == {"sliding_attention"} else None
 
 
 def export(trained: Any, config: Any, weights: dict[str, Tensor], folder: Path, options: Options) -> None:

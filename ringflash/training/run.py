@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ringflash.monitor import Monitor, peers
+from ringflash.integrations.hf.configs import window_of
+from ringflash.monitor import Monitor, gpu, peers
 from ringflash.ring import Ring, job
 from ringflash.training import checkpoints, engines, folder, messages, model, settings, storage
 from ringflash.training.checkpoints import Checkpoint
@@ -48,7 +49,7 @@ def run(options: Options) -> None:
         network = model.build(options, config, chosen)
         engine = engines.create(options.engine, network, chosen, ring, zero_file)
         messages.describe(options, config, engine, ring, out)
-        loop = Loop(options, ring, engine, data, out, identity, model.window_of(config))
+        loop = Loop(options, ring, engine, data, out, identity, window_of(config))
         if checkpoint:
             loop.restore(checkpoint)
             log.info("Resuming from %s.", checkpoint.folder)
@@ -71,9 +72,9 @@ def _ring(options: Options) -> Ring:
 
 
 def _settings(options: Options, config: Any, ring: Ring, checkpoint: Checkpoint | None) -> settings.Settings:
-    saved, gpu = checkpoint.settings if checkpoint else None, ring.device.type == "cuda"
+    saved, on_gpu = checkpoint.settings if checkpoint else None, ring.device.type == "cuda"
     chosen = settings.resolve(
-        options, saved, gpu, model.is_pretrained(options.model), model.context_of(config)
+        options, saved, on_gpu, model.is_pretrained(options.model), model.context_of(config)
     )
     if checkpoint and checkpoint.progress.step > chosen.steps:
         raise ValueError(f"steps is {chosen.steps}, but {checkpoint.folder} is further on. Raise it.")
@@ -121,6 +122,6 @@ def _explaining_memory(options: Options, chosen: settings.Settings, ring: Ring) 
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not messages.is_out_of_memory(error):
+        if not gpu.is_out_of_memory(error):
             raise
         raise MemoryError(messages.out_of_memory(options, chosen, ring, error)) from None

@@ -61,10 +61,11 @@ def test_a_batch_that_runs_out_of_memory_shrinks_by_a_fifth_and_loses_no_prompt(
     ("flags", "message"),
     [
         ([], "exactly one of"),
+        (["--prompt", "a", "--model", "runs/9/model"], "is not a folder"),
         (["--prompt", ""], "empty"),
         (["--prompt", "a", "--temperature", "-1"], "0 or more"),
     ],
 )
 def test_a_bad_option_is_named(model, flags, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, OSError), match=message):
         outputs(model, *flags)

@@ -76,6 +76,12 @@ def test_a_mistake_in_a_recipe_is_named_with_its_line(read, line, complaint):
         read(RECIPE + line)
 
 
+def test_an_empty_recipe_is_refused(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("# nothing yet\n")
+    with pytest.raises(ValueError, match="is not a recipe"):
+        parse(Options, [str(tmp_path / "recipe.yaml")], "train", takes_recipe=True)
+
+
 def test_a_huge_recipe_is_refused(read):
     with pytest.raises(ValueError, match="more than 65,536 characters"):
         read("#" * 100_000)

@@ -1,7 +1,4 @@
-"""The plugin inside vLLM's own engine. vLLM pins its own torch, so this runs in an environment of its own.
-
-    python -m venv vllm-env && vllm-env/bin/pip install -e ".[vllm]" pytest pytest-timeout hypothesis
-    vllm-env/bin/pytest tests/integrations/test_vllm.py
+"""The plugin inside vLLM's own engine, in an environment of its own: see docs/inference.md.
 
 Without a GPU, vLLM's CPU worker runs with its Triton kernels in the interpreter.
 """

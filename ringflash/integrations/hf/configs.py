@@ -1,0 +1,27 @@
+"""Reading a model's configuration, and the few facts that the commands take from it."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    """From a folder, or from the hub. What can only be a path is never looked up there."""
+    path = Path(name)
+    if path.is_dir() and not (path / "config.json").exists():
+        raise ValueError(f"{name} holds no config.json. A run's model is in its folder model/.")
+    if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
+        raise FileNotFoundError(f"the model {name!r} is not a folder.")
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def head_size(config: Any) -> int:
+    config = config.get_text_config()
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def window_of(config: Any) -> int | None:
+    """The window that every layer has, if there is one: a hint for dealing tokens to ranks."""
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    return (getattr(config, "sliding_window", None) or None) if kinds == {"sliding_attention"} else None
