@@ -59,6 +59,7 @@ def _sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor
 
 
 def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:
+    from torch._functorch import config as functorch_config
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     lo, hi = (bound.to(device, torch.int32) for bound in case.spans)
@@ -81,6 +82,7 @@ def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:
     blocks = BlockMask.from_kv_blocks(
         *_listed(partly), *_listed(whole), mask_mod=sees, seq_lengths=(case.tokens, case.tokens)
     )
+    functorch_config.donated_buffer = False  # so that one backward pass can be run many times
     torch.compiler.reset()  # Each case compiles anew, and the ninth would be left uncompiled.
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda *qkv: compiled(

@@ -119,7 +119,7 @@ def _differentiate(
     if cap_slope is not None:
         ds *= cap_slope
     p, kv_heads = _drop(p, queries, keys, scoring, tile), k.shape[1]
-    dk, dv = (_grouped(a, kv_heads).mT @ _grouped(b, kv_heads) for a, b in ((ds, q), (p, do)))
+    dk, dv = ((a.mT @ b).unflatten(1, (kv_heads, -1)).sum(2) for a, b in ((ds, q), (p, do)))
     sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
     sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=scoring.scale)
     sums.dv[:, tile.columns].add_(dv.transpose(1, 2), alpha=scoring.gain)

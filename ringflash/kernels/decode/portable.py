@@ -24,10 +24,10 @@ class Tiles(NamedTuple):
 
 # For heads of 128 dims, by query rows per tile and bytes per cached number.
 _TILES = {
-    (16, 1): Tiles(128, 4, 3, 2),
+    (16, 1): Tiles(64, 4, 3, 4),
     (32, 1): Tiles(128, 4, 3, 2),
     (64, 1): Tiles(64, 4, 3, 2),
-    (16, 2): Tiles(64, 4, 3, 2),
+    (16, 2): Tiles(128, 4, 3, 1),
     (32, 2): Tiles(64, 4, 3, 2),
     (64, 2): Tiles(64, 4, 3, 2),
     (16, 4): Tiles(32, 4, 2, 2),
@@ -43,6 +43,8 @@ def built_in(q: Tensor, keys: Tensor, values: Tensor) -> Tiles:
     width = _width(q, values)
     tiles = _TILES[_row_tile(q, values), 4 if q.dtype == torch.float32 else keys.itemsize]
     shrink = (2 if width > 128 else 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
+    if len(q) * values.shape[2] > 4 * current_target().processors and keys.itemsize > 1:
+        tiles = tiles._replace(stages=2)  # Many short programs: several then fit a multiprocessor.
     return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
 
 

@@ -21,6 +21,7 @@ from ringflash.kernels.hopper.backward_steps import (
 )
 from ringflash.kernels.hopper.dialect import add_to_global, copy_to_shared, described, reinterpret
 from ringflash.kernels.hopper.pipeline import (
+    Channel,
     add_rows,
     barriers,
     channel,
@@ -102,19 +103,23 @@ def backward_kernel(
         return
 
     job = Job(place, sweep, spans, n_queries, n_keys, heads, heads // group, own_heads, scale)
-    DEPTH: gl.constexpr = 3 if OWN == 128 else 2
-    rows = channel(slots_for(Q, 2 * DEPTH), DEPTH, 1, 1 if OWN == 64 and WITH_DQ else 2)
+    rows = channel(slots_for(Q, 4), 2, 1, 1 if OWN == 64 and WITH_DQ else 2)
     # Where the warpgroups hand each other dS. In a wide sweep each writes 32 columns, of P too.
     exchange = gl.allocate_shared_memory(
         Q.dtype, [256 // OWN, OWN, 64], gl.NVMMASharedLayout(OWN, 16, rank=2)
     )
-    if OWN == 128:
+    # No barrier may go unused: Triton would reuse its memory while its initialisation is still under way.
+    exchanged = barriers(2, 2) if OWN == 128 and WITH_DQ else None
+    if not WITH_DQ:
+        dq = None
+    elif OWN == 128:
         dq = channel(slots_for(DQ, 2), 2, 1, 1)
     else:
-        dq = channel(reinterpret(rows.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout), 2, 2, 1)  # noqa: RUF005
-    stats = gl.allocate_shared_memory(gl.float32, [2 * DEPTH, 64], Stats.layout)
+        staged = reinterpret(rows.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout)  # noqa: RUF005
+        dq = Channel(staged, barriers(2, 2), None)
+    stats = gl.allocate_shared_memory(gl.float32, [4, 64], Stats.layout)
     channels = Channels(
-        slots_for(K, 1), slots_for(V, 1), barriers(1, 1), rows, stats, channel(exchange, 2, 2, 2), dq
+        slots_for(K, 1), slots_for(V, 1), barriers(1, 1), rows, stats, Channel(exchange, exchanged, None), dq
     )
     fence_async_shared()
     gl.warp_specialize(
@@ -152,13 +157,14 @@ def _load(job: Job, channels: Channels, sources: gl.tuple) -> None:
 def _send_dq(job: Job, channels: Channels, DQ: tma.tensor_descriptor, WITH_DQ: gl.constexpr) -> None:
     """A narrow sweep gives each step's share in two halves, and a wide one whole, in its rows' place."""
     PARTS: gl.constexpr = channels.k.shape[3] // 64
-    for item in range(PARTS * steps_of(job) if WITH_DQ else 0):
-        head, row = step_of(job, item // PARTS)
-        wait_filled(channels.dq, item)
-        at = [job.place.batch, head, row, item % PARTS * DQ.block_type.shape[3]]
-        add_to_global(DQ, at, channels.dq.slots.index(item & 1))
-        tma.store_wait(0)
-        release(channels.dq if PARTS == 2 else channels.rows, item)
+    if WITH_DQ:
+        for item in range(PARTS * steps_of(job)):
+            head, row = step_of(job, item // PARTS)
+            wait_filled(channels.dq, item)
+            at = [job.place.batch, head, row, item % PARTS * DQ.block_type.shape[3]]
+            add_to_global(DQ, at, channels.dq.slots.index(item & 1))
+            tma.store_wait(0)
+            release(channels.dq if PARTS == 2 else channels.rows, item)
 
 
 @gluon.jit

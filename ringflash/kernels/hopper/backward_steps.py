@@ -18,6 +18,7 @@ from ringflash.kernels.hopper.pipeline import (
     matrix,
     meet,
     mma_layout,
+    pass_by,
     place_in,
     publish,
     release,
@@ -40,6 +41,7 @@ from ringflash.kernels.scores import (
 )
 from ringflash.kernels.sweeps import Place, Sweep, load_spans, padded, within
 
+TURN = gl.constexpr(10)  # named barriers 10 and 11: whose turn it is to compute P and dS
 TOGETHER = gl.constexpr(8)  # a named barrier for the two warpgroups
 
 
@@ -155,8 +157,15 @@ def narrow_sweep(
     products run during the other's arithmetic.
     """
     dk, dv = zeros(channels.k.shape[4]), zeros(channels.v.shape[4])
+    TURNS: gl.constexpr = channels.rows.slots.shape[4] == 64  # 10% faster at 64, and 6% slower at 128
+    if TURNS and HALF == 1:
+        pass_by(TURN)
     for n in range(steps_of(job)):
+        if TURNS:
+            meet(TURN + HALF)
         p, ds = _score_gradients(job, channels, shaping, n, 64 * HALF, 0, 64)
+        if TURNS:
+            pass_by(TURN + 1 - HALF)
         q, dout = _rows_of(channels, n)
         p, ds_operand = left_operand(p, dout), left_operand(ds, q)
         dv_sum = warpgroup_mma(p, dout, dv, is_async=True)
@@ -170,6 +179,8 @@ def narrow_sweep(
             publish(channels.exchange, n)
         dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, p, ds_operand])
         release(channels.rows, n)
+    if TURNS and HALF == 0:
+        meet(TURN)
     if WITH_DQ:
         end = steps_of(job)
         wait_filled(channels.exchange, end - 1)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ringflash.kernels.fp8 import VALUE_BLOCK, Scales
 from ringflash.kernels.hopper.forward_steps import (
+    TURN,
     Channels,
     Rows,
     first_key,
@@ -19,7 +20,17 @@ from ringflash.kernels.hopper.forward_steps import (
     masked_logits,
     start_scores,
 )
-from ringflash.kernels.hopper.pipeline import by_row, left_operand, plain, release, tile, wait_filled, zeros
+from ringflash.kernels.hopper.pipeline import (
+    by_row,
+    left_operand,
+    meet,
+    pass_by,
+    plain,
+    release,
+    tile,
+    wait_filled,
+    zeros,
+)
 from ringflash.kernels.scores import Shaping, Token, dropped
 
 
@@ -50,10 +61,12 @@ def sweep_fp8(
         wait_filled(channels.k, n + 1, more)
         s = start_scores(rows, channels, n + 1)
         wait_filled(channels.v, n)
+        meet(TURN + HALF)  # Here the warpgroups take turns on the exponentials.
         p, v = gl.exp2(x), tile(channels.v, n).permute((1, 0))
         l = l * decay + gl.sum(p, 1)
         p = left_operand(dropped(p, shaping, rows.query, keys_of(rows, channels, shaping, n)), v)
         pv = warpgroup_mma(p, v, block * by_row(decay, block), is_async=True)
+        pass_by(TURN + 1 - HALF)
         s = warpgroup_mma_wait(1, deps=[s])
         release(channels.k, n + 1, more)
         x, m, next_unit = _exponents(s, m, rows, next_key, scale, shaping, n + 1)

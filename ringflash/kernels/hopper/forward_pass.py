@@ -150,7 +150,7 @@ def forward_kernel(
     sweep = Sweep(sweep.start, gl.maximum(sweep.count, 1), sweep.full_from, sweep.full_to)
     job = Job(place, sweep, spans, n_queries, n_keys, heads, group, own_heads, resume, finish)
 
-    DEPTH: gl.constexpr = 4 if K.block_type.nbytes <= 16384 and V.block_type.nbytes <= 16384 else 2
+    DEPTH: gl.constexpr = 4 if scales is not None and K.block_type.nbytes <= 16384 else 2
     keys, values = channel(slots_for(K, DEPTH), DEPTH, 1, 2), channel(slots_for(V, DEPTH), DEPTH, 1, 2)
     channels = Channels(channel(slots_for(Q, 2), 2, 1, 1), keys, values)
     ROWS: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
@@ -203,7 +203,7 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
     job, channels, memory, shaping, scales, overflowed, attempt = shared
     STEP: gl.constexpr = channels.k.slots.shape[3]
     WIDTH: gl.constexpr = channels.v.slots.shape[4 if scales is None else 3]
-    if HALF == 1 and scales is None:
+    if HALF == 1:
         pass_by(TURN)
     for member in range(job.own_heads):
         task = attempt * job.own_heads + member
@@ -225,7 +225,7 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
             store_result(memory, own, m, l, o, shaping, VALUE_DIM)
         else:
             store_state(memory, own, m, l, o, wanted, VALUE_DIM)
-    if HALF == 0 and scales is None:
+    if HALF == 0:
         meet(TURN)
 
 

@@ -164,4 +164,9 @@ def step_start(sweep: Sweep, n: tl.tensor, MASKED: tl.constexpr, STEP: tl.conste
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """total + a @ b, in b's dtype. fp32 stays fp32: Triton would round it to TF32."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    if b.dtype == tl.float32 and total is not None:
+        # One long chain of additions rounds worse than a sum of tiles. Triton would fuse a plus back into it.
+        total -= tl.dot(-a, b, input_precision="ieee")
+    else:
+        total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    return total
