@@ -56,6 +56,8 @@ def main(options: Options) -> None:
 
 
 def figures(options: Options) -> Iterator[Figure]:
+    if models.device().type == "cuda":  # Eager attention's scores fit only if their blocks stay in one piece.
+        torch._C._accelerator_setAllocatorSettings("max_split_size_mb:512")
     logits: dict[str, Tensor] = {}
     for entrant in ("ringflash", *(peer for peer in options.peers if peer != "none")):
         yield from _figures_of(entrant, options, logits)

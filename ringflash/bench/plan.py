@@ -23,8 +23,8 @@ from ringflash.ring.plan import Planner
 
 LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
 
-# TFLOP/s on an H100, forward and backward, by whether documents are packed: see docs/performance.md.
-_ATTENTION_RATES = {False: (700.0, 540.0), True: (610.0, 460.0)}
+# TFLOP/s on an H200, forward and backward, by whether documents are packed: see docs/performance.md.
+_ATTENTION_RATES = {False: (710.0, 574.0), True: (648.0, 504.0)}
 _GIB = 1 << 30
 _MOST_ROWS = 16
 _LIMITS = {"tokens": 1 << 24, "gpus": 2048, "samples": 100}
@@ -53,10 +53,10 @@ class Options:
     network_speed: float = 40.0
     """GB/s from a GPU to another node."""
     forward_tflops: float | None = None
-    """Attention's rate, as from `bench kernels`. Default: an H100's."""
+    """Attention's rate, as from `bench kernels`. Default: an H200's."""
     backward_tflops: float | None = None
     """The same for backward."""
-    dense_tflops: float = 560.0
+    dense_tflops: float = 540.0
     """The rate of the rest of the model."""
     ring_size: int | None = None
     """Consider only this ring size."""

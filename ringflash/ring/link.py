@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -114,41 +115,47 @@ class _Connected(Link):
         device = (sends or receives)[0][1].device
         if device.type == "cpu":
             return partial(self._wait_on_host, self._post_on_host(sends, receives, topic), topic)
-        wait = Wait(self, tuple(self.ranks[peer] for peer, _ in (*sends, *receives)), topic)
-        return partial(self._wait_on_stream, self._gpu_channel(device).post(sends, receives), wait, device)
+        wait = Wait(self, tuple(self.ranks[peer] for peer, _ in (*sends, *receives)), topic, on_gpu=True)
+        channel = self._gpu_channel(device)
+        with self._depending_on(replace(wait)):
+            return partial(self._wait_on_stream, channel.post(sends, receives), wait, device)
 
     def _post_on_host(self, sends: Messages, receives: Messages, topic: Topic) -> list[tuple[int, Any]]:
         works = []
         for sending, messages in ((False, receives), (True, sends)):
             for peer, x in messages:
-                with self._depending_on(peer, topic):
+                with self._depending_on(Wait(self, (self.ranks[peer],), topic)):
                     works.append((peer, self._gloo.post(peer, x, topic.tag, sending)))
         return works
 
     def _wait_on_host(self, works: list[tuple[int, Any]], topic: Topic) -> None:
         with timed(WAIT):
             for peer, work in works:
-                with self._depending_on(peer, topic):
+                with self._depending_on(Wait(self, (self.ranks[peer],), topic)):
                     work.wait(self._gloo.limit)
 
     @contextmanager
-    def _depending_on(self, peer: int, topic: Topic) -> Iterator[None]:
-        wait = Wait(self, (self.ranks[peer],), topic)
+    def _depending_on(self, wait: Wait) -> Iterator[None]:
+        """Around a call that a lost peer could block or break. NCCL's can be, once it has seen the loss."""
         try:
             with self._watch.on_host(wait):
                 yield
-        except RuntimeError:
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
             if self.fault is None:
                 # Said at once, because torchrun may end this process before the other ranks have answered.
                 logging.getLogger("ringflash").error("rank %d lost a peer while %s.", dist.get_rank(), wait)
-                self.give_up(self._watch.explain_loss(wait), queued=False)
+                fault = self._watch.explain_loss(wait)
+                fault.__cause__ = error if wait.on_gpu else None  # NCCL's reason may be another.
+                self.give_up(fault, queued=wait.on_gpu)
             assert self.fault is not None
             raise self.fault from None
 
     def _wait_on_stream(self, work: Any, wait: Wait, device: torch.device) -> None:
         stream = torch.cuda.current_stream(device)
         reached = stream.record_event()
-        with timed(WAIT):
+        with timed(WAIT), self._depending_on(replace(wait)):
             work.wait()
         wait.events = reached, stream.record_event()
         self._watch.on_stream(wait)

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 import torch
@@ -40,6 +41,7 @@ class Wait:
     link: Watched
     peers: tuple[int, ...]
     topic: Topic
+    on_gpu: bool = False
     events: tuple[torch.cuda.Event, torch.cuda.Event] | None = None
     began: float | None = None
     excused: float = 0.0  # the seconds for which a peer was compiling
@@ -91,21 +93,22 @@ class Watch:
 
     def _patrol(self) -> None:
         while not self._stopped.wait(_TICK):
-            for wait in [*self._waiting_on_stream(), *self._on_host]:
+            for wait in chain(list(self._on_host), self._waiting_on_stream()):
                 if fault := self._inspect(wait):
-                    wait.link.give_up(fault, queued=wait.events is not None)
+                    wait.link.give_up(fault, queued=wait.on_gpu)
 
-    def _waiting_on_stream(self) -> list[Wait]:
+    def _waiting_on_stream(self) -> Iterator[Wait]:
         """The wait that the GPU has reached and not passed, if there is one."""
-        while self._queued and (events := self._queued[0].events):
+        while self._queued and (events := (wait := self._queued[0]).events):
             spare_graph_captures()
-            if not events[1].query():
-                return [self._queued[0]] if events[0].query() else []
+            # NCCL also ends a transfer that has failed, and what follows it then runs on garbage.
+            if not events[1].query() or wait.link.is_cut():
+                yield from [wait] * events[0].query()
+                return
             self._queued.popleft()
-        return []
 
     def _inspect(self, wait: Wait) -> RingFaultError | None:
-        if wait.events and wait.link.is_cut():
+        if wait.on_gpu and wait.link.is_cut():
             return self.explain_loss(wait)
         wait.began = wait.began or time.monotonic()
         waited, timeout = time.monotonic() - wait.began, wait.link.timeout

@@ -11,6 +11,7 @@ import torch
 
 import ringflash
 from ringflash.kernels import choice, eager, portable, tuning
+from tests import calls
 from tests.reference import HOPPER, inputs
 
 
@@ -97,8 +98,6 @@ def test_a_head_too_large_for_the_kernels_is_refused_by_name_and_runs_by_default
 
 @pytest.mark.parametrize("dims", [(80, 80), (192, 128), (256, 256)])
 def test_with_99_kib_of_shared_memory_a_smaller_tile_is_chosen_and_matches(monkeypatch, dims):
-    from tests import calls
-
     tensors, target = inputs(1, dims=dims), portable.tiles.current_target()
     usual = portable.tiles.tiles_for("forward", tensors[0], tensors[2])
     monkeypatch.setattr(
@@ -121,5 +120,5 @@ def two_calls(cache):
 @pytest.mark.slow
 def test_eight_processes_compile_into_one_empty_cache(tmp_path):
     with ProcessPoolExecutor(8, multiprocessing.get_context("forkserver")) as pool:
-        first, *others = (x for calls in pool.map(two_calls, [str(tmp_path)] * 8) for x in calls)
+        first, *others = (x for both in pool.map(two_calls, [str(tmp_path)] * 8) for x in both)
     assert all(torch.equal(x, first) for x in others) and any(tmp_path.iterdir())

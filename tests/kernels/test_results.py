@@ -150,7 +150,7 @@ def test_empty_tensors_give_empty_or_zero_results(backend, batch, queries, keys)
 
 @pytest.mark.gpu
 def test_a_batch_of_70000_matches(backend):
-    tensors = inputs(4, batch=70_000, heads=(1, 1))
+    tensors = inputs(4, batch=70_000, heads=(1, 1))  # So many short programs also bring out races.
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(4, causal=True))
 
 

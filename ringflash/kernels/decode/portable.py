@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     residents: int  # Programs to start per multiprocessor.
 
 
-# For heads of 128 dims, by query rows per tile and bytes per cached number.
+# For heads of 128 dims, by query rows per tile and bytes per cached number. Measured on an H200.
 _TILES = {
     (16, 1): Tiles(64, 4, 3, 4),
     (32, 1): Tiles(128, 4, 3, 2),
@@ -32,6 +32,8 @@ _TILES = {
     (64, 2): Tiles(64, 4, 3, 2),
     (16, 4): Tiles(32, 4, 2, 2),
 }
+_LEAST_TILES = 2  # in a split
+_MERGED_AT_ONCE = 4096  # partial sums in a program of the merging kernel
 
 
 def key_of(q: Tensor, keys: Tensor, values: Tensor) -> str:
@@ -55,18 +57,13 @@ def run(step: Step) -> tuple[Tensor, Tensor]:
         shape = _shape(step, tiles)
         programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step.q, step.values), shape.row_tile)
         most = step.splits or _filling_splits(programs, current_target().processors * tiles.residents)
-        splits = step.splits or max(1, min(most, _longest(step) // (MIN_TILES * tiles.slots)))
+        splits = step.splits or max(1, min(most, _longest(step) // (_LEAST_TILES * tiles.slots)))
         out, lse = step.empty_results()
         parts = (lse, lse) if splits == 1 else tuple(lse.new_empty(x.numel() * splits) for x in (out, lse))
         _attend(step, shape, tiles, (programs, splits), (out, lse, *parts))
         if splits > 1:
             _merge(shape, splits, most, (*parts, out, lse))
     return out, lse
-
-
-MIN_TILES = 2
-MERGE_SIZE = 4096
-CHAIN = True
 
 
 def _attend(
@@ -91,7 +88,7 @@ def _attend(
 def _merge(shape: Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
     batch, heads, queries = results[-1].shape
     split_tile = _tile(most)  # Not of `splits`: a new length must not compile a new kernel.
-    dim_tile = min(shape.value_tile, max(8, MERGE_SIZE // split_tile))
+    dim_tile = min(shape.value_tile, max(8, _MERGED_AT_ONCE // split_tile))
     kernels.merge[batch * heads * queries, _ceil_div(shape.value_dim, dim_tile)](
         *results, splits, queries, heads, shape.value_dim, split_tile, dim_tile, shape.chained,
         **_options(shape),
@@ -115,7 +112,7 @@ def _shape(step: Step, tiles: Tiles) -> Shape:
         slot_tile=tiles.slots,
         key_tile=_tile(step.q.shape[3]),
         value_tile=_tile(value_dim),
-        chained=CHAIN and current_target().capability >= 90,
+        chained=current_target().capability >= 90,
     )
 
 
@@ -151,12 +148,9 @@ def _filling_splits(programs: int, room: int) -> int:
     return next((splits for splits in range(1, MAX_SPLITS) if fill(splits) >= 0.85), MAX_SPLITS)
 
 
-PAIRS = True
-
-
 def _in_pairs(values: Tensor) -> Tensor | None:
     """FP8 values as 16-bit words, where their layout allows: the GPU can transpose those as it loads them."""
-    if not PAIRS or values.dtype != FP8 or values.stride(3) != 1 or values.shape[3] <= 16:
+    if values.dtype != FP8 or values.stride(3) != 1 or values.shape[3] <= 16:
         return None
     sizes = (*values.stride()[:3], values.shape[3], values.storage_offset())
     return None if any(size % 2 for size in sizes) else values.view(torch.int16)

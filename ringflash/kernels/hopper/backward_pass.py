@@ -108,7 +108,7 @@ def backward_kernel(
     exchange = gl.allocate_shared_memory(
         Q.dtype, [256 // OWN, OWN, 64], gl.NVMMASharedLayout(OWN, 16, rank=2)
     )
-    # No barrier may go unused: Triton would reuse its memory while its initialisation is still under way.
+    # No barrier may go unused: Triton would reuse its memory without invalidating it.
     exchanged = barriers(2, 2) if OWN == 128 and WITH_DQ else None
     if not WITH_DQ:
         dq = None
