@@ -64,7 +64,7 @@ class Channels(NamedTuple):
     rows: Channel  # an item takes two slots: q, then dout
     stats: gl.shared_memory_descriptor  # lse and delta, in the same places and under the same barriers
     exchange: Channel
-    dq: Channel
+    dq: Any  # a Channel, unless dQ is left to another kernel
 
 
 @gluon.jit
