@@ -1,5 +1,6 @@
 """Transfers between the ranks of a group, watched so that none waits for ever."""
 
+import atexit
 import json
 import logging
 import os
@@ -44,9 +45,8 @@ class Link:
     ) -> Sequence[Tensor]:
         """Send each rank its tensor, and fill one from each."""
         peers = [peer for peer in range(self.size) if peer != self.rank]
-        finish = self.exchange([(p, sends[p]) for p in peers], [(p, receives[p]) for p in peers], topic)
         receives[self.rank].copy_(sends[self.rank])
-        finish()
+        self.exchange([(p, sends[p]) for p in peers], [(p, receives[p]) for p in peers], topic)()
         return receives
 
     def all_gather(self, x: Tensor, topic: Topic | str) -> list[Tensor]:
@@ -118,7 +118,9 @@ class _Connected(Link):
         wait = Wait(self, tuple(self.ranks[peer] for peer, _ in (*sends, *receives)), topic, on_gpu=True)
         channel = self._gpu_channel(device)
         with self._depending_on(replace(wait)):
-            return partial(self._wait_on_stream, channel.post(sends, receives), wait, device)
+            work = channel.post(sends, receives)
+        self._watch.on_stream(wait)
+        return partial(self._wait_on_stream, work, wait, device)
 
     def _post_on_host(self, sends: Messages, receives: Messages, topic: Topic) -> list[tuple[int, Any]]:
         works = []
@@ -155,13 +157,14 @@ class _Connected(Link):
     def _wait_on_stream(self, work: Any, wait: Wait, device: torch.device) -> None:
         stream = torch.cuda.current_stream(device)
         reached = stream.record_event()
-        with timed(WAIT), self._depending_on(replace(wait)):
+        with timed(WAIT), self._depending_on(Wait(self, wait.peers, wait.topic, on_gpu=True)):
             work.wait()
         wait.events = reached, stream.record_event()
-        self._watch.on_stream(wait)
 
     def _gpu_channel(self, device: torch.device) -> Nccl:
-        self._nccl = self._nccl or Nccl(self.ranks, device, self._limit)
+        if self._nccl is None:
+            self._nccl = Nccl(self.ranks, device, self._limit)
+            atexit.register(self._watch.drain)  # It runs before the channel's own handler, which aborts.
         return self._nccl
 
 

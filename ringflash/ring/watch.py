@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 import time
 from collections import deque
@@ -42,13 +43,23 @@ class Wait:
     peers: tuple[int, ...]
     topic: Topic
     on_gpu: bool = False
-    events: tuple[torch.cuda.Event, torch.cuda.Event] | None = None
+    reached: bool = True  # A stream first does the work that the transfer overlaps.
+    events: tuple[torch.cuda.Event, torch.cuda.Event] | None = None  # once the stream is told to wait
     began: float | None = None
-    excused: float = 0.0  # the seconds for which a peer was compiling
+    excused: float = 0.0  # the seconds that do not count
     question: Question | None = None
 
     def __str__(self) -> str:
         return f"waiting for {named(self.peers)} to {self.topic.purpose}"
+
+    def follow_stream(self) -> bool:
+        """Whether the stream has passed the wait. The clock starts again when it gets there."""
+        if self.events is None:
+            return False
+        if not self.reached and self.events[0].query():
+            self.reached, self.began, self.excused, self.question = True, None, 0.0, None
+        # NCCL also ends a transfer that has failed, and what follows it then runs on garbage.
+        return self.events[1].query() and not self.link.is_cut()
 
 
 class Watch:
@@ -71,7 +82,15 @@ class Watch:
             self._on_host.remove(wait)
 
     def on_stream(self, wait: Wait) -> None:
+        """Call it as the transfer is posted: one that is stuck can also hold up the work before its wait."""
+        wait.reached = False
         self._queued.append(wait)
+
+    def drain(self) -> None:
+        """Before a sound exit, let the queued transfers end: peers may need them."""
+        with contextlib.suppress(IndexError):
+            while self._queued[0].events and self._thread.is_alive() and not hasattr(sys, "last_value"):
+                time.sleep(_TICK)
 
     def explain_loss(self, wait: Wait) -> RingFaultError:
         """Why a connection has closed: the peer may only have given up on another."""
@@ -98,12 +117,11 @@ class Watch:
                     wait.link.give_up(fault, queued=wait.on_gpu)
 
     def _waiting_on_stream(self) -> Iterator[Wait]:
-        """The wait that the GPU has reached and not passed, if there is one."""
-        while self._queued and (events := (wait := self._queued[0]).events):
+        """The first wait that the GPU has not passed, if there is one."""
+        while self._queued:
             spare_graph_captures()
-            # NCCL also ends a transfer that has failed, and what follows it then runs on garbage.
-            if not events[1].query() or wait.link.is_cut():
-                yield from [wait] * events[0].query()
+            if not self._queued[0].follow_stream():
+                yield self._queued[0]
                 return
             self._queued.popleft()
 
@@ -115,7 +133,7 @@ class Watch:
         if waited - wait.excused < timeout / 2:
             return None
         wait.question = wait.question or self._roll.ask(wait.link.ranks)
-        if waited < COMPILE_SECONDS and any(a.doing == COMPILING for a in wait.question.answers.values()):
+        if _has_excuse(wait, wait.question.answers, waited):
             wait.excused, wait.question = waited, None
         elif waited - wait.excused >= timeout:
             return self._fault(wait, f"timed out after {timeout:g} s", wait.question)
@@ -128,6 +146,13 @@ class Watch:
         lines += differences({rank: a.facts for rank, a in answers.items()} | {self._rank: wait.topic.facts})
         self._roll.leave(Answer(f"gave up {wait}", wait.topic.facts))
         return RingFaultError("\n  ".join([f"rank {self._rank} {what} while {wait}.", *lines]))
+
+
+def _has_excuse(wait: Wait, answers: dict[int, Answer], waited: float) -> bool:
+    """Whether a rank is compiling, or the peers are alive and this GPU is still at its own work."""
+    if waited < COMPILE_SECONDS and any(answer.doing == COMPILING for answer in answers.values()):
+        return True
+    return not wait.reached and all(peer in answers for peer in wait.peers)
 
 
 @functools.cache

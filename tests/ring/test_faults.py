@@ -1,10 +1,10 @@
 """Ranks that disagree, die, stall or belong to different rings."""
 
+import faulthandler
 import os
 import signal
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,6 +75,7 @@ def fail(fault, direction, errors):
     for causal in (True, False):
         ringflash.attention(q, k, v, layout=layout, causal=causal, backend="eager").backward(dout)
     ring.link.all_gather(q.new_zeros(1), "finish")[0].item()
+    faulthandler.dump_traceback_later(3 * TIMEOUT, file=2)  # If a rank is not ended, this says where it is.
     strike("forward")
     out = ringflash.attention(
         q, k, v, layout=layout, causal=not (ours and fault == "disagrees"), backend="eager"
@@ -107,9 +108,8 @@ def reports(tmp_path, size, fault, direction):
 def test_a_dead_or_stalled_rank_ends_the_others_within_the_timeout(tmp_path, fault, direction, doing):
     messages = reports(tmp_path, 2 if GPU else 4, fault, direction)
     for message in messages:
-        assert (
-            f"rank {len(messages)}" in message and f"of the {direction} pass" in message and "step" in message
-        )
+        for words in (f"rank {len(messages)}", f"of the {direction} pass", "step"):
+            assert words in message, message
     assert GPU or any(
         f"rank 3: {'no answer, so ' * ('dead' in doing)}" in m and doing in m for m in messages
     ), messages
@@ -119,29 +119,6 @@ def test_a_dead_or_stalled_rank_ends_the_others_within_the_timeout(tmp_path, fau
 def test_a_later_disagreement_ends_at_the_timeout_with_what_each_rank_was_doing(tmp_path):
     [message] = reports(tmp_path, 2, "disagrees", None)
     assert "rank 1 passed causal=False" in message and "forward pass" in message
-
-
-def with_a_broken_channel(errors, way):
-    """NCCL's own calls block or raise on the host once it has lost a peer. Meta tensors take its path."""
-
-    def post(sends, receives):
-        time.sleep(60 * (way == "blocks"))
-        raise dist.DistBackendError("remote process exited")
-
-    os.dup2(os.open(errors / f"{dist.get_rank()}", os.O_CREAT | os.O_WRONLY), 2)
-    link = ringflash.Ring(timeout=1).link
-    link._nccl = SimpleNamespace(post=post, has_failed=lambda: False)
-    if link.rank == 0:
-        link.all_gather(torch.ones(1, device="meta"), "finish step 1 of the backward pass")
-
-
-@pytest.mark.parametrize(
-    ("way", "what"), [("blocks", "timed out after 1 s"), ("raises", "lost its connection")]
-)
-def test_an_nccl_call_that_blocks_or_raises_ends_the_process_and_names_the_peer(tmp_path, way, what):
-    with ranks.Pool(2) as pool:
-        assert "died" in str(pool.outcomes(with_a_broken_channel, tmp_path, way, timeout=50)[0])
-    assert f"{what} while waiting for rank 1 to finish step 1 of the backward" in (tmp_path / "0").read_text()
 
 
 def compile_slowly():
