@@ -127,31 +127,33 @@ def _instance(name: str, value: Any, kind: type) -> Any:
 
 
 def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if _instance(name, x, Tensor).ndim != 4 or 0 in x.shape[2:]:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must be (batch, tokens, heads, dim).")
+    _check_shapes(_shape("q", q), _shape("k", k), _shape("v", v))
     device = q.device
     if not device == k.device == v.device:
         raise ValueError(f"q, k and v are on {device}, {k.device} and {v.device}: move them to one device.")
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    if (kind := device.type) != "meta" and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype or q.dtype not in DTYPES:
         raise TypeError(
             f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}: "
             "all three must be bfloat16, or all float16, or all float32."
         )
-    _check_shapes(q.shape, k.shape, v.shape)
     return q, k, v
 
 
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> None:
+def _shape(name: str, x: Tensor) -> tuple[int, ...]:
+    shape = tuple(_instance(name, x, Tensor).shape)
+    if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{name} has shape {shape}, but must be (batch, tokens, heads, dim).")
+    return shape
+
+
+def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
     if k[:3] != v[:3]:
-        raise ValueError(f"k has shape {tuple(k)} and v {tuple(v)}: only their last sizes may differ.")
+        raise ValueError(f"k has shape {k} and v {v}: only their last sizes may differ.")
     if q[0] != k[0] or q[3] != k[3]:
-        raise ValueError(
-            f"q has shape {tuple(q)} and k {tuple(k)}: their batch and head sizes must be equal."
-        )
+        raise ValueError(f"q has shape {q} and k {k}: their batch and head sizes must be equal.")
     if q[2] % k[2]:
         raise ValueError(
             f"{q[2]} query heads cannot share {k[2]} key/value heads: the first must be a multiple of the "

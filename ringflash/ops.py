@@ -68,6 +68,7 @@ class Call(NamedTuple):
         return lookup(self.layout).plan(mask, self.q, self.k, self.v, chosen), scoring, backend
 
 
+_SEED = Call._fields.index("seed")
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? documents, "
     "Tensor? layout, Tensor? spans, bool causal, SymInt? window, float scale, float? softcap, "
@@ -98,9 +99,9 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     if _traced():
         outputs = _forward_op(*call)
     elif torch.is_grad_enabled():
-        outputs = _Attention.apply(*call)
+        outputs = _Attention.apply(call.q, call.k, call.v, call.sinks, call)
     else:
-        outputs = _forward(*call)
+        outputs = _forward(call)
     return outputs[0], outputs[1]
 
 
@@ -108,67 +109,70 @@ def _traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
-@contextmanager
-def _running(name: str, call: Call) -> Iterator[tuple[Plan, Scoring, Backend]]:
+def _forward_pass(call: Call) -> list[Tensor]:
     with torch.cuda.device_of(call.q):
         plan, scoring, backend = call.resolve()
-        with timing.timed(name, (call, plan, backend)):
-            yield plan, scoring, backend
+        with timing.timed(timing.FORWARD, (call, plan, backend)):
+            if call.seed is None:
+                return list(plan.forward(call.q, call.k, call.v, scoring, backend))
+            seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
+            return [*plan.forward(call.q, call.k, call.v, scoring._replace(seed=seed), backend), seed.clone()]
 
 
-def _forward_pass(call: Call) -> list[Tensor]:
-    with _running(timing.FORWARD, call) as (plan, scoring, backend):
-        if call.seed is None:
-            return list(plan.forward(call.q, call.k, call.v, scoring, backend))
-        seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
-        return [*plan.forward(call.q, call.k, call.v, scoring._replace(seed=seed), backend), seed.clone()]
-
-
-def _forward(*arguments: Any) -> list[Tensor]:
+def _forward(call: Call) -> list[Tensor]:
     forward_pass: ForwardPass = _forward_pass
     for wrapper in _wrappers.get():
         forward_pass = partial(wrapper, forward_pass)
-    return forward_pass(Call(*arguments))
+    return forward_pass(call)
 
 
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
-    with _running(timing.BACKWARD, call) as (plan, scoring, backend):
-        gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
+    with torch.cuda.device_of(call.q):
+        plan, scoring, backend = call.resolve()
+        with timing.timed(timing.BACKWARD, (call, plan, backend)):
+            gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
     return [x for x in gradients if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    call = Call(*inputs)
-    ctx.save_for_backward(*output[:2], call.q, call.k, call.v, call.sinks, call.slopes, *output[2:])
-    ctx.rest = call[Call._fields.index("documents") :]  # not saved: a hook's copy of a handle owns nothing
+    ctx.save_for_backward(*output[:2], *inputs[:_SEED], *output[2:])
+    ctx.rest = inputs[_SEED + 1 :]  # not saved: a hook's copy of a handle owns nothing
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, sinks, slopes, *seed = ctx.saved_tensors
     dout = torch.zeros_like(out) if gradients[0] is None else gradients[0]
-    call = Call(q, k, v, sinks, slopes, seed[0] if seed else None, *ctx.rest)
-    results = (_backward_op if _traced() else _backward)(out, lse, dout, gradients[1], *call)
-    return (*results, *[None] * (len(call) - len(results)))
+    arguments = q, k, v, sinks, slopes, seed[0] if seed else None, *ctx.rest
+    results = (_backward_op if _traced() else _backward)(out, lse, dout, gradients[1], *arguments)
+    return (*results, *[None] * (len(arguments) - len(results)))
 
 
 class _Attention(torch.autograd.Function):
+    """Autograd takes time for each argument, so it is shown only those that have a gradient."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        outputs = _forward(*arguments)
-        _save(ctx, arguments, outputs)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
+    ) -> tuple[Tensor, ...]:
+        outputs = _forward(call)
+        _save(ctx, call, outputs)
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, gradients)
+        return *_differentiate(ctx, gradients)[:4], None
 
 
 # The passes read the host and may talk to other ranks, so the compiler keeps them out of its CUDA graphs.
 _operator: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-_forward_op = _operator("ringflash::attention", _forward, schema=f"({_ARGUMENTS}) -> Tensor[]")
+_forward_op = _operator(
+    "ringflash::attention",
+    lambda *arguments: _forward(Call(*arguments)),
+    schema=f"({_ARGUMENTS}) -> Tensor[]",
+)
 _backward_op = _operator(
     "ringflash::attention_backward",
     _backward,

@@ -23,6 +23,7 @@ from ringflash.kernels.sweeps import place_of
 TAIL = tl.constexpr(16)  # bytes after a row's codes. They hold its scale four times
 VALUE_BLOCK = tl.constexpr(2048)  # values that share a scale; for keys, it is one tile
 _ROWS = 64
+_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless it is told.
 
 
 class Scales(NamedTuple):
@@ -39,7 +40,7 @@ def pack(x: Tensor, rotate: bool) -> Tensor:
     if x.numel():
         rotation = _rotation(width, x.dtype, x.device) if rotate else None
         pack_kernel[(triton.cdiv(rows, _ROWS),)](
-            strided(x), packed, rotation, rows, tokens, heads, dim, width, _ROWS
+            strided(x), packed, rotation, rows, tokens, heads, dim, width, _ROWS, **_OPTIONS
         )
     return packed
 
@@ -51,7 +52,9 @@ def unpack(packed: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -> Tenso
     if x.numel():
         rotation = _rotation(width, dtype, x.device) if rotated else None
         rows = batch * tokens * heads
-        unpack_kernel[(triton.cdiv(rows, _ROWS),)](packed.contiguous(), x, rotation, rows, dim, width, _ROWS)
+        unpack_kernel[(triton.cdiv(rows, _ROWS),)](
+            packed.contiguous(), x, rotation, rows, dim, width, _ROWS, **_OPTIONS
+        )
     return x
 
 
@@ -72,7 +75,9 @@ def _blocks(packed: Tensor, tile: int, values: bool) -> tuple[Tensor, Tensor]:
     shape = (width, tiles * tile) if values else (tiles * tile, width)
     codes = packed.new_empty(batch, heads, *shape, dtype=torch.float8_e4m3fn)
     scales = packed.new_empty(batch, heads, tiles, dtype=torch.float32)
-    blocks_kernel[(scales.numel(),)](packed.contiguous(), codes, scales, tokens, heads, values, width, tile)
+    blocks_kernel[(scales.numel(),)](
+        packed.contiguous(), codes, scales, tokens, heads, values, width, tile, **_OPTIONS
+    )
     return codes, scales
 
 

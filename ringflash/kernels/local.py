@@ -51,7 +51,7 @@ class LocalPlan:
         backward = Backward(backend, q, result, dout, dlse, scoring, q_positions)
         dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
         backward.add(*self._block(k, v, scoring), self._masks, k_positions, dk, dv)
-        dk, dv = dk.to(k.dtype), dv.to(v.dtype)
+        dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)
         dq, dsinks = backward.result()
         return dq, dk, dv, dsinks
 

@@ -41,6 +41,7 @@ def _heads_first(
     return (shape[0], shape[2], shape[1], shape[3]), (batch, heads, tokens, 1)
 
 
+@functools.cache
 def tile_width(dim: int, least: int = 16) -> int:
     """Tiles are powers of two wide. The surplus reads as zeros."""
     return max(1 << (dim - 1).bit_length(), least)

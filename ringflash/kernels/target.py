@@ -13,13 +13,19 @@ class Target(NamedTuple):
     processors: int
 
 
+@functools.cache
 def interpreting() -> bool:
+    """Asked once, as Triton does when it defines a kernel."""
     return bool(triton.knobs.runtime.interpret)
+
+
+def current_device() -> int:
+    return driver.active.get_current_device()
 
 
 def current_target() -> Target:
     """The current device. Triton's interpreter is given an H100's memory, since it likes large tiles."""
-    return Target(0, 232448, 1) if interpreting() else _target(driver.active.get_current_device())
+    return Target(0, 232448, 1) if interpreting() else _target(current_device())
 
 
 @functools.cache

@@ -14,7 +14,15 @@ def pick_fused(logits: Tensor, targets: Tensor, softcap: float | None, upstream:
     picked = torch.empty(rows, dtype=torch.float32, device=logits.device)
     with torch.cuda.device_of(logits):
         pick_kernel[(rows,)](
-            logits, targets, upstream, picked, vocabulary, softcap or None, BLOCK, num_warps=16
+            logits,
+            targets,
+            upstream,
+            picked,
+            vocabulary,
+            softcap or None,
+            BLOCK,
+            num_warps=16,
+            enable_fp_fusion=True,
         )
     return picked
 

@@ -33,6 +33,7 @@ from ringflash.kernels.hopper.pipeline import (
     wait_filled,
     width_of,
 )
+from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.portable.backward_pass import add_dq
 from ringflash.kernels.scores import Shaping, gained
 from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
@@ -46,7 +47,8 @@ def backward(
     width = max(width_of(q), width_of(keys.v))
     own = 64 if width > 128 else 128
     grid = key_grid(q, keys, own, scoring.deterministic)
-    backward_kernel[(grid.programs,)](
+    _launch(
+        grid.programs,
         *(tiles_of(x, 64, width) for x in (q, dout)),
         *(tiles_of(x, own) for x in (keys.k, keys.v)),
         described(stats, (stats.numel(),), (1,), (64,)),
@@ -55,18 +57,16 @@ def backward(
         Shaping.of(scoring, queries, keys),
         scoring.scale,
         keys.mask.by_key,
-        len(keys.mask.by_key),
+        keys.mask.by_key.shape[0],
         n_queries,
         n_keys,
         heads,
         heads // kv_heads,
         grid.own_heads,
         grid.abreast,
-        DIM=dim,
-        VALUE_DIM=value_dim,
-        WITH_DQ=not scoring.deterministic,
-        num_warps=4,
-        enable_fp_fusion=True,
+        dim,
+        value_dim,
+        not scoring.deterministic,
     )
     if scoring.deterministic:
         add_dq(queries, keys, scoring, dout, stats, sums.dq, hardware_tanh=True)
@@ -132,6 +132,9 @@ def backward_kernel(
         [4, 1, 1],
         [240, 24, 24],
     )
+
+
+_launch = Launcher(backward_kernel, num_warps=4, enable_fp_fusion=True)
 
 
 @gluon.jit

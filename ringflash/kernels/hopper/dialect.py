@@ -42,7 +42,7 @@ def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
 def described(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> TensorDescriptor:
     """A descriptor of aligned memory. Triton's checks are slow, so each shape has them once."""
     descriptor = object.__new__(TensorDescriptor)
-    vars(descriptor).update(_checked_fields(base.dtype, shape, strides, block), base=base)
+    descriptor.__dict__ = {**_checked_fields(base.dtype, shape, strides, block), "base": base}
     return descriptor
 
 

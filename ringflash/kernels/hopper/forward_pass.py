@@ -47,6 +47,7 @@ from ringflash.kernels.hopper.pipeline import (
     wait_filled,
     width_of,
 )
+from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.operands import ends
 from ringflash.kernels.scores import Shaping, query_tokens, slope_of
 from ringflash.kernels.sweeps import (
@@ -80,7 +81,8 @@ def forward(
         values = tiles_of(v, step)
     own_heads = heads_per_program(heads, batch * heads * -(-n_queries // 128))
     grid = query_grid(q, k, 128, own_heads)
-    forward_kernel[(grid.programs,)](
+    _launch(
+        grid.programs,
         tiles_of(q, 64),
         tiles_of(k, step),
         values,
@@ -88,7 +90,7 @@ def forward(
         Shaping.of(scoring, queries, keys),
         scales,
         keys.mask.by_query,
-        len(keys.mask.by_query),
+        keys.mask.by_query.shape[0],
         n_queries,
         n_keys,
         heads,
@@ -97,9 +99,7 @@ def forward(
         grid.abreast,
         int(before is not None),
         int(isinstance(after, Result)),
-        VALUE_DIM=value_dim,
-        num_warps=4,
-        enable_fp_fusion=True,
+        value_dim,
     )
 
 
@@ -170,6 +170,9 @@ def forward_kernel(
             [240, 24],
         )
         attempt += gl.where(gl.max(overflowed.load(ROWS), 0) > 0, 1, 2) if HOLDS else 2
+
+
+_launch = Launcher(forward_kernel, num_warps=4, enable_fp_fusion=True)
 
 
 @gluon.jit

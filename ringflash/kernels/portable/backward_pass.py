@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringflash.kernels.contract import Gradients, Keys, Queries, Result, Scoring, new_stats
+from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.portable.tiles import (
     Source,
     Strided,
@@ -50,7 +51,8 @@ _SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "ab
 def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
     stats = new_stats(result.lse)
     _, n_queries, heads, dim = dout.shape
-    row_stats_kernel[(stats.numel() // (2 * 64),)](
+    _launch_row_stats(
+        stats.numel() // (2 * 64),
         strided(result.out),
         strided(dout),
         result.lse.contiguous(),
@@ -58,8 +60,8 @@ def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
         stats,
         n_queries,
         heads,
-        DIM=dim,
-        OWN=64,
+        dim,
+        64,
     )
     return stats
 
@@ -149,6 +151,9 @@ def row_stats_kernel(
     stats += 2 * batch_head * padded(n_queries) + rows
     tl.store(stats, tl.where(empty, float("inf"), lse * LOG2_E))
     tl.store(stats + padded(n_queries), tl.where(empty, 0.0, delta))
+
+
+_launch_row_stats = Launcher(row_stats_kernel, enable_fp_fusion=True)
 
 
 @triton.jit(do_not_specialize=_SIZES)

@@ -1,0 +1,57 @@
+"""Launching a kernel again, without Triton's search for its compiled form."""
+
+import functools
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from ringflash.kernels.target import current_device, interpreting
+
+_MOST_KEPT = 64
+_PLAIN = frozenset([type(None), bool, int, float])
+
+
+class Launcher:
+    """A kernel with its compiler options, to be called with a number of programs and all its arguments.
+
+    Triton's search costs a short sequence more than the launch does. Here a launch counts as one seen
+    before only if every number is the same, and every tensor has the same dtype and alignment.
+    """
+
+    def __init__(self, kernel: Any, **options: Any) -> None:
+        self._kernel, self._options = kernel, options
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if not _can_relaunch():
+            self._kernel[(programs,)](*arguments, **self._options)
+            return
+        key = (current_device(), _kinds(arguments))
+        if (compiled := self._compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*arguments)
+            return
+        if len(self._compiled) >= _MOST_KEPT:
+            self._compiled.clear()
+        self._compiled[key] = self._kernel[(programs,)](*arguments, **self._options)
+
+
+@functools.cache
+def _can_relaunch() -> bool:
+    """In these versions, a compiled kernel takes the same arguments as its source."""
+    return not interpreting() and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that Triton may compile in. A descriptor's layout must follow from its dtype and block."""
+    kinds: list[Any] = []
+    for x in arguments:
+        if (kind := type(x)) in _PLAIN:
+            kinds += kind, x
+        elif isinstance(x, Tensor):
+            kinds += x.dtype, x.data_ptr() % 16
+        elif isinstance(x, tuple):
+            kinds.append(_kinds(x))
+        else:
+            kinds += x.base.dtype, tuple(x.block_shape)
+    return tuple(kinds)

@@ -1,0 +1,77 @@
+"""A launch reuses a compiled kernel only if Triton would have chosen the same one."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from ringflash.kernels import launcher
+from tests.reference import DEVICE
+
+MEMORY = torch.zeros(64)
+
+
+class Kernel:
+    """Notes each launch. Like Triton's, one that searches returns the compiled kernel."""
+
+    def __init__(self, name, launches):
+        self._name, self._launches = name, launches
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **options):
+            self._launches.append((self._name, grid, options))
+            return Kernel("compiled", self._launches)
+
+        return launch
+
+
+def descriptor(base, *block):
+    return SimpleNamespace(base=base, block_shape=list(block))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        (MEMORY, MEMORY[4:], True),
+        ((MEMORY, 3, None), (torch.nn.Parameter(MEMORY.clone()), 3, None), True),
+        (descriptor(MEMORY, 8, 16), descriptor(MEMORY[4:], 8, 16), True),
+        (MEMORY, MEMORY[1:], False),
+        (MEMORY, MEMORY.int(), False),
+        ((None, MEMORY), (MEMORY, None), False),
+        ((MEMORY, 16), (MEMORY, 17), False),
+        (1, 1.0, False),
+        (1, True, False),
+        (descriptor(MEMORY, 8, 16), descriptor(MEMORY, 16, 8), False),
+        (descriptor(MEMORY, 8, 16), descriptor(MEMORY.half(), 8, 16), False),
+    ],
+)
+def test_only_a_launch_of_the_same_kind_on_the_same_device_skips_the_search(
+    monkeypatch, first, second, is_same
+):
+    launches = []
+    monkeypatch.setattr(launcher, "_can_relaunch", lambda: True)
+    monkeypatch.setattr(launcher, "current_device", iter([0, 0, 1]).__next__)
+    launch = launcher.Launcher(Kernel("search", launches), num_warps=2)
+    launch(5, first), launch(7, second), launch(5, first)
+    searched = [("search", (programs,), {"num_warps": 2}) for programs in (5, 7, 5)]
+    assert launches == [searched[0], ("compiled", (7, 1, 1), {}) if is_same else searched[1], searched[2]]
+
+
+@triton.jit
+def copy_every(source, target, step, COUNT: tl.constexpr):
+    tl.store(target + tl.arange(0, COUNT), tl.load(source + tl.arange(0, COUNT) * step))
+
+
+def test_a_real_kernel_follows_its_arguments():
+    launch = launcher.Launcher(copy_every)
+    for dtype, offset, step in 2 * [
+        (torch.float16, 0, 1),
+        (torch.float16, 1, 1),
+        (torch.float16, 0, 2),
+        (torch.float32, 0, 1),
+    ]:
+        source, target = torch.randn(2, 4096).to(DEVICE, dtype)
+        launch(1, source[offset:], target, step, 1024)
+        assert torch.equal(target[:1024], source[offset::step][:1024])
