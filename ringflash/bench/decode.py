@@ -22,6 +22,7 @@ from ringflash.kernels.decode.step import FP8, FP8_MAX
 PAGE = 16
 CALLS_PER_GRAPH = 8  # at least; they hide the cost of launching the graph
 MOST_LAYERS = 256
+_COPIED_AT_ONCE = 256 << 20  # bytes. In a graph, an H200 runs a larger copy at two thirds of the rate
 SHAPES = (
     "1x32768x8x1x128",
     "1x16384x32x1x128",
@@ -223,4 +224,6 @@ def unfused(q: Tensor, cache: Cache) -> Tensor:
 
 def _copy(q: Tensor, cache: Cache) -> None:
     """Moves as many bytes as attention reads: half in, half out."""
-    cache.values.copy_(cache.keys)
+    sources, targets = (x.transpose(1, 2).view(-1).split(_COPIED_AT_ONCE // x.itemsize) for x in cache[:2])
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)

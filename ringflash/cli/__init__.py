@@ -44,9 +44,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, OSError, MemoryError, FloatingPointError, RingFaultError) as error:
         launch.fail(str(error) or type(error).__name__)
     except ModuleNotFoundError as error:
-        launch.fail(f'{error}. The commands need: pip install "ringflash[train]"')
+        launch.fail(f"{error}. {_remedy(error.name)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _remedy(missing: str | None) -> str:
+    if missing == "triton":
+        return "It comes with torch's builds for GPUs, which this command needs."
+    return 'The commands need: pip install "ringflash[train]"'
 
 
 def _run(arguments: list[str]) -> None:

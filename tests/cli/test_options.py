@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from ringflash import cli
@@ -106,6 +108,15 @@ def test_a_mistake_on_the_command_line_gets_one_line(arguments, complaint, capsy
         cli.main(arguments.split())
     [line] = capsys.readouterr().err.replace("'--ring-size'", "--ring-size").splitlines()
     assert line.startswith("ringflash: error: ") and complaint in line
+
+
+@pytest.mark.parametrize(("module", "remedy"), [("triton", "builds for GPUs"), ("rich", "ringflash[train]")])
+def test_a_missing_package_is_named_with_where_it_comes_from(module, remedy, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(cli, "_run", lambda _: __import__(module))
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["tune"])
+    assert module in (said := capsys.readouterr().err) and remedy in said
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
