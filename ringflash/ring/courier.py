@@ -37,12 +37,8 @@ class Line(NamedTuple):
         """Start the transfers as one batch, and wait for them when the block ends."""
         sends = [(self.members[peer], x) for mail in mails for peer, x in mail.sends]
         receives = [(self.members[peer], x) for mail in mails for peer, x in mail.receives]
-        with timed("ringflash.ring.step"):
-            finish = self.link.exchange(sends, receives, Topic.of(purpose, self.facts))
-            try:
-                yield
-            finally:
-                finish()
+        with timed("ringflash.ring.step"), self.link.during(sends, receives, Topic.of(purpose, self.facts)):
+            yield
 
 
 class Outbound:

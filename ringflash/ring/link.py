@@ -8,7 +8,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -24,6 +24,7 @@ from ringflash.ring.watch import COMPILE_SECONDS, Wait, Watch
 from ringflash.timing import WAIT, timed
 
 Finish = Callable[[], None]  # waits for an exchange; call it once
+_TAGGED = ("cpu",)  # the devices whose messages carry their topic's tag
 
 
 class Link:
@@ -39,6 +40,26 @@ class Link:
         """Start these transfers, as one batch. No tensor may be touched until they have finished."""
         sends, receives = ([(peer, x) for peer, x in messages if x.numel()] for messages in (sends, receives))
         return self._post(sends, receives, topic) if sends or receives else lambda: None
+
+    @contextmanager
+    def during(self, sends: Messages, receives: Messages, topic: Topic) -> Iterator[None]:
+        """An exchange that runs beside the block."""
+        finish = self.exchange(sends, receives, topic)
+        try:
+            yield
+        finally:
+            finish()
+
+    def tagging(self, device: torch.device, purpose: str, facts: Facts) -> AbstractContextManager[None]:
+        """Around a pass. NCCL's messages have no tags, so ranks in different calls would swap their data.
+
+        One tagged byte therefore goes from each host to the next, and the pass does not end without it.
+        """
+        if self.size == 1 or device.type in _TAGGED:
+            return nullcontext()
+        ours, theirs = torch.zeros(2, 1, dtype=torch.uint8, device="cpu")
+        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        return self.during([(after, ours)], [(before, theirs)], Topic.of(purpose, facts))
 
     def all_to_all(
         self, sends: Sequence[Tensor], receives: Sequence[Tensor], topic: Topic

@@ -33,6 +33,7 @@ class RingPlan(NamedTuple):
     """The `Plan` of a call on this rank's shard."""
 
     link: Link
+    facts: Facts
     passes: Schedule | HeadParallel
     live: Live
     work: int
@@ -50,7 +51,8 @@ class RingPlan(NamedTuple):
         return shared
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
-        return self.passes.forward(*self._scrubbed(q, k, v), scoring, backend)
+        with self.link.tagging(q.device, "begin step 0 of the forward pass", self.facts):
+            return self.passes.forward(*self._scrubbed(q, k, v), scoring, backend)
 
     def backward(
         self,
@@ -64,7 +66,8 @@ class RingPlan(NamedTuple):
         backend: Backend,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         upstream = Upstream(result, scrub(dout, self.live.queries), dlse)
-        dq, dk, dv, dsinks = self.passes.backward(*self._scrubbed(q, k, v), upstream, scoring, backend)
+        with self.link.tagging(q.device, "begin step 0 of the backward pass", self.facts):
+            dq, dk, dv, dsinks = self.passes.backward(*self._scrubbed(q, k, v), upstream, scoring, backend)
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks
 
     def _scrubbed(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,10 +110,10 @@ class Planner:
         schedule = Schedule(route, Line(link, range(member, link.size, size), facts))
         work = int(route.pairs.expand(batch).sum()) * heads // size
         if size == 1:
-            return RingPlan(link, schedule, live, work)
+            return RingPlan(link, facts, schedule, live, work)
         line = Line(link, range(team * size, (team + 1) * size), facts)
         counts = [placement.counts[rank] for rank in line.members]
-        return RingPlan(link, HeadParallel(schedule, line, counts, member), live, work)
+        return RingPlan(link, facts, HeadParallel(schedule, line, counts, member), live, work)
 
     def _complaint(self, q: Tensor, k: Tensor) -> str | None:
         if q.shape[1] == k.shape[1] == len(self.positions):

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Protocol
 
 import torch
@@ -52,12 +51,16 @@ class Wait:
     def __str__(self) -> str:
         return f"waiting for {named(self.peers)} to {self.topic.purpose}"
 
+    def restart(self) -> None:
+        self.began, self.excused, self.question = None, 0.0, None
+
     def follow_stream(self) -> bool:
         """Whether the stream has passed the wait. The clock starts again when it gets there."""
         if self.events is None:
             return False
         if not self.reached and self.events[0].query():
-            self.reached, self.began, self.excused, self.question = True, None, 0.0, None
+            self.reached = True
+            self.restart()
         # NCCL also ends a transfer that has failed, and what follows it then runs on garbage.
         return self.events[1].query() and not self.link.is_cut()
 
@@ -112,18 +115,22 @@ class Watch:
 
     def _patrol(self) -> None:
         while not self._stopped.wait(_TICK):
-            for wait in chain(list(self._on_host), self._waiting_on_stream()):
+            queued, waits = self._waiting_on_stream(), list(self._on_host)
+            if queued and queued.events:  # A host may run minutes ahead of its GPU, and is not late for that.
+                for wait in waits:
+                    wait.restart()
+            for wait in filter(None, [*waits, queued]):
                 if fault := self._inspect(wait):
                     wait.link.give_up(fault, queued=wait.on_gpu)
 
-    def _waiting_on_stream(self) -> Iterator[Wait]:
-        """The first wait that the GPU has not passed, if there is one."""
+    def _waiting_on_stream(self) -> Wait | None:
+        """The first wait that the GPU has not passed."""
         while self._queued:
             spare_graph_captures()
             if not self._queued[0].follow_stream():
-                yield self._queued[0]
-                return
+                return self._queued[0]
             self._queued.popleft()
+        return None
 
     def _inspect(self, wait: Wait) -> RingFaultError | None:
         if wait.on_gpu and wait.link.is_cut():

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 import ringflash
 from ringflash.kernels import eager
+from ringflash.ring import link
+from ringflash.ring.channels import Gloo
 from tests import ranks
 from tests.reference import GPU, inputs
 from tests.ring.checks import check
@@ -115,10 +117,28 @@ def test_a_dead_or_stalled_rank_ends_the_others_within_the_timeout(tmp_path, fau
     ), messages
 
 
-@pytest.mark.skipif(GPU, reason="NCCL's messages have no tags, so only unequal sizes would stall it")
 def test_a_later_disagreement_ends_at_the_timeout_with_what_each_rank_was_doing(tmp_path):
     [message] = reports(tmp_path, 2, "disagrees", None)
     assert "rank 1 passed causal=False" in message and "forward pass" in message
+
+
+def swap_equal_messages():
+    """The two calls differ only in their scale. On CPU, gloo is made to carry data as NCCL does."""
+    post, link._TAGGED = Gloo.post, ()
+    Gloo.post = lambda self, peer, x, tag, sending: post(self, peer, x, tag * (x.ndim < 4), sending)
+    ring = ringflash.Ring(timeout=TIMEOUT)
+    check(ring, 64, backend="eager")
+    layout = ring.layout(64, strategy="zigzag")
+    q, k, v, _ = map(layout.shard, inputs(64))
+    for scale in (0.1, 0.2, 0.2 if ring.rank else 0.1):
+        ringflash.attention(q, k, v, layout=layout, scale=scale, backend="eager")
+
+
+def test_ranks_in_different_calls_get_no_result_even_if_their_messages_fit():
+    with ranks.Pool(2) as pool:
+        for outcome in pool.outcomes(swap_equal_messages):
+            assert isinstance(outcome, ringflash.RingFaultError), outcome
+            assert "begin step 0 of the forward pass" in str(outcome) and "passed scale=0.2" in str(outcome)
 
 
 def compile_slowly():

@@ -20,9 +20,10 @@ def order_of_events():
     differentiate(attend, *tensors)
 
     def exchange(sends, receives, topic, post=ring.link.exchange):
-        events.append("(" * bool(sends))
+        is_data = any(x.ndim == 4 for _, x in sends)
+        events.append("(" * is_data)
         finish = post(sends, receives, topic)
-        return lambda: (finish(), events.append(")" * bool(sends)))
+        return lambda: (finish(), events.append(")" * is_data))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ring.link, "exchange", exchange)

@@ -65,6 +65,15 @@ def transfer(errors, channel, peer="alive", waits=True):
     return time.monotonic() - start
 
 
+def run_ahead(channel):
+    """Rank 1's host waits for its GPU, and rank 0's goes on to their next meeting."""
+    link = ringflash.Ring(timeout=TIMEOUT).link
+    link._nccl, torch.cuda.current_stream = channel, lambda _: channel
+    link.all_gather(torch.ones(1, device="meta"), PURPOSE)
+    time.sleep(1.5 * TIMEOUT * link.rank)
+    return link.all_gather(torch.tensor([link.rank]), "meet")
+
+
 def outcome_of(tmp_path, *arguments, **options):
     with ranks.Pool(2) as pool:
         outcome = pool.outcomes(transfer, tmp_path, *arguments, **options, timeout=50, grace=0.1)[0]
@@ -91,3 +100,8 @@ def test_a_failed_transfer_ends_the_process_and_names_the_peer(tmp_path, channel
 def test_own_work_is_no_stall_and_an_exit_waits_for_what_is_queued(tmp_path):
     seconds, said = outcome_of(tmp_path, Channel(reached=1.45 * TIMEOUT, passed=2.2 * TIMEOUT))
     assert "RingFaultError" not in said and seconds > 2 * TIMEOUT
+
+
+def test_a_host_that_is_ahead_of_its_gpu_waits_for_the_others():
+    with ranks.Pool(2) as pool:
+        assert pool.run(run_ahead, Channel(reached=1.5 * TIMEOUT, passed=1.5 * TIMEOUT)) == [[0, 1]] * 2
