@@ -15,7 +15,6 @@ from ringflash.masks import Mask
 
 _SWITCHES = (
     "full",
-    "documents",
     "alibi",
     "softcap",
     "dropout",
@@ -26,7 +25,12 @@ _SWITCHES = (
     *BACKENDS,
 )
 _COUNT = r"[1-9]\d{0,8}[KM]?"
-_SETTINGS = {"heads": f"{_COUNT}:{_COUNT}", "dim": f"{_COUNT}(:{_COUNT})?", "window": _COUNT}
+_SETTINGS = {
+    "heads": f"{_COUNT}:{_COUNT}",
+    "dim": f"{_COUNT}(:{_COUNT})?",
+    "window": _COUNT,
+    "documents": r"\d{0,9}",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Case:
     heads: tuple[int, ...] = (32, 8)
     dims: tuple[int, ...] = (128,)  # of the keys, and of the values if that differs
     window: int | None = None
+    documents: int | None = None  # the seed of their lengths
     switches: frozenset[str] = frozenset()
 
     @staticmethod
@@ -53,17 +58,19 @@ class Case:
         for name, value in given.items():
             if not re.fullmatch(_SETTINGS.get(name, ""), value):
                 raise ValueError(
-                    f"The case {text!r} cannot have {name}={value}. Write heads=32:8, dim=128, dim=192:128 "
-                    "or window=4K, and the other words without a value."
+                    f"The case {text!r} cannot have {name}={value}. Write heads=32:8, dim=128, dim=192:128, "
+                    "window=4K or documents=SEED, and the other words without a value."
                 )
         batch, tokens = (1, *_counts(size, "x"))[-2:]
         heads, dims = _counts(given.get("heads", "32:8"), ":"), _counts(given.get("dim", "128"), ":")
         window = _counts(given["window"], ":")[0] if "window" in given else None
-        return Case(text, batch, tokens, heads, dims, window, frozenset(given).intersection(_SWITCHES))
+        seed = int(given["documents"] or 0) if "documents" in given else None
+        return Case(text, batch, tokens, heads, dims, window, seed, frozenset(given).intersection(_SWITCHES))
 
     @cached_property
     def mask(self) -> Mask:
-        documents = (tuple(log_normal_documents(self.tokens)),) if "documents" in self.switches else None
+        seed = self.documents
+        documents = None if seed is None else (tuple(log_normal_documents(self.tokens, seed)),)
         return Mask("full" not in self.switches, self.window, documents)
 
     @cached_property
@@ -92,7 +99,6 @@ class Case:
         """For `ringflash.attention`."""
         slopes = torch.logspace(-8 / self.heads[0], -8, self.heads[0], base=2, device=device)
         options: dict[str, dict[str, Any]] = {
-            "documents": {"documents": torch.tensor(self.mask.documents or ())},
             "alibi": {"alibi_slopes": slopes},
             "softcap": {"softcap": 50.0},
             "dropout": {"dropout": 0.1},
@@ -103,6 +109,8 @@ class Case:
         chosen = {
             key: value for word in sorted(self.switches) for key, value in options.get(word, {}).items()
         }
+        if self.mask.documents:
+            chosen["documents"] = torch.tensor(self.mask.documents)
         return {"causal": self.mask.causal, "window": self.window, **chosen}
 
 

@@ -29,7 +29,7 @@ _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.15  # relative L2
 class Options(ReportOptions):
     cases: tuple[str, ...] = CASES
     """Each is TOKENS or BATCHxTOKENS, then after commas any of heads=32:8, dim=128, window=4K, full,
-    documents, alibi, softcap, dropout, deterministic, fp8, float16, float32 and a back end's name."""
+    documents[=SEED], alibi, softcap, dropout, deterministic, fp8, float16, float32 and a back end's name."""
     peers: tuple[Literal["cudnn", "flash", "flex", "unfused", "none"], ...] = (
         "cudnn",
         "flash",

@@ -40,6 +40,11 @@ def test_a_case_counts_unmasked_pairs():
     }
 
 
+def test_a_seed_chooses_the_documents():
+    plain, zero, one = (Case.parse(f"32K,documents{seed}").options(DEVICE) for seed in ("", "=0", "=1"))
+    assert plain["documents"].tolist() == zero["documents"].tolist() != one["documents"].tolist()
+
+
 def test_kernels_reports_to_json_a_plot_and_wandb(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases = [f"300,{SMALL}", f"300,documents,alibi,softcap,{SMALL},eager"]
