@@ -18,7 +18,7 @@ from tests import ranks
 from tests.reference import GPU, inputs
 from tests.ring.checks import check
 
-TIMEOUT = 3
+TIMEOUT = 6 if GPU else 3  # Ranks that share a GPU load its libraries at their own pace.
 
 
 def disagree(field):

@@ -15,7 +15,9 @@ import ringflash
 from ringflash.ring import link as links
 from ringflash.ring.facts import Topic
 from tests import ranks
+from tests.reference import GPU
 
+pytestmark = pytest.mark.skipif(GPU, reason="needs no GPU, so it is left to machines without")
 TIMEOUT = 2
 PURPOSE = "finish step 1 of the backward pass"
 
