@@ -29,3 +29,9 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None and real_number("softcap", softcap) <= 0:
+        raise ValueError(f"softcap must be positive, not {softcap}. For no cap, pass None.")
+    return None if softcap is None else float(softcap)

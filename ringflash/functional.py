@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringflash.checks import flag, real_number, whole_number
-from ringflash.kernels import BACKENDS
+from ringflash.checks import checked_softcap, flag, real_number, whole_number
+from ringflash.kernels.choice import checked_backend, is_fp8
+from ringflash.kernels.contract import DTYPES
 from ringflash.ops import Call, attend
 from ringflash.ring import Layout
 from ringflash.spans import Spans, is_integer_tensor
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def attention(
@@ -79,12 +78,12 @@ def attention(
         causal=flag("causal", causal),
         window=None if window is None else whole_number("window", window, least=1),
         scale=q.shape[3] ** -0.5 if scale is None else real_number("scale", scale),
-        softcap=_checked_softcap(softcap),
+        softcap=checked_softcap(softcap),
         dropout=dropout,
         seed_is_drawn=seed is None,
-        fp8=_is_fp8(precision),
+        fp8=is_fp8(precision),
         deterministic=flag("deterministic", deterministic),
-        backend=_checked_backend(backend),
+        backend=checked_backend(backend),
     )
     return attend(call) if flag("return_lse", return_lse) else attend(call)[0]
 
@@ -182,12 +181,6 @@ def _checked_slopes(slopes: Tensor | None, q: Tensor) -> Tensor | None:
     return slopes
 
 
-def _checked_softcap(softcap: float | None) -> float | None:
-    if softcap is not None and real_number("softcap", softcap) <= 0:
-        raise ValueError(f"softcap must be positive, not {softcap}. For no cap, pass None.")
-    return None if softcap is None else float(softcap)
-
-
 def _checked_dropout(dropout: float) -> float:
     if not 0 <= real_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and less than 1, not {dropout}.")
@@ -224,15 +217,3 @@ def _checked_documents(documents: Any, layout: Any) -> Tensor | None:
     rows = [[whole_number("A document's length", n) for n in row] for row in rows]
     width = max(len(row) for row in rows)
     return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int64, device="cpu")
-
-
-def _is_fp8(precision: str | None) -> bool:
-    if precision not in (None, "fp8"):
-        raise ValueError(f"precision must be None or 'fp8', not {precision!r}.")
-    return precision == "fp8"
-
-
-def _checked_backend(backend: str | None) -> str | None:
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}.")
-    return backend

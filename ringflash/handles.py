@@ -6,10 +6,14 @@ an object travels as a CPU tensor that holds its key.
 
 import os
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# These read the host and may talk to other ranks, so the compiler keeps them out of its CUDA graphs.
+host_operator: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
 
 class _Key(bytearray):

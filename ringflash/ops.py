@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash import timing
-from ringflash.handles import lookup
+from ringflash.handles import host_operator, lookup
 from ringflash.kernels import choose_backend
 from ringflash.kernels.contract import Backend, Plan, Result, Scoring
 from ringflash.kernels.local import local_plan
@@ -166,14 +166,12 @@ class _Attention(torch.autograd.Function):
         return *_differentiate(ctx, gradients)[:4], None
 
 
-# The passes read the host and may talk to other ranks, so the compiler keeps them out of its CUDA graphs.
-_operator: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-_forward_op = _operator(
+_forward_op = host_operator(
     "ringflash::attention",
     lambda *arguments: _forward(Call(*arguments)),
     schema=f"({_ARGUMENTS}) -> Tensor[]",
 )
-_backward_op = _operator(
+_backward_op = host_operator(
     "ringflash::attention_backward",
     _backward,
     schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS}) -> Tensor[]",

@@ -9,7 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 
 from ringflash.compat.batched import attend_batched
 from ringflash.compat.options import Options
-from ringflash.functional import DTYPES, attention
+from ringflash.functional import attention
+from ringflash.kernels.contract import DTYPES
 from ringflash.spans import Spans
 
 

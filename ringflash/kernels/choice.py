@@ -17,6 +17,18 @@ BACKENDS = ("hopper", "portable", "eager")  # fastest first
 RUN_ON_HOPPER = ("3.6.0",)  # the Triton versions under which the `hopper` kernels have passed their tests
 
 
+def checked_backend(backend: str | None) -> str | None:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}.")
+    return backend
+
+
+def is_fp8(precision: str | None) -> bool:
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision must be None or 'fp8', not {precision!r}.")
+    return precision == "fp8"
+
+
 def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = False) -> Backend:
     """The back end called `name`, or the fastest that takes these inputs."""
     if fp8:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ringflash.masks import BlockMask
 
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # the maximum of no scores: finite, so that a row without keys gives no NaN
 LARGEST_TILE = 128  # positions, codes and stats are padded so that kernels can read whole tiles

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash.memory import softmax
+from ringflash.ring.packing import IGNORED
 
-IGNORED = -100  # the label of a token that has no target
 TILE_BYTES = 768 << 20
 _SLAB = 16384  # rows of the weight's gradient computed at a time
 _SPARSE = 0.75  # With a smaller share of targets, their rows are worth copying out.

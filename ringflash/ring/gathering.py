@@ -1,19 +1,16 @@
 """`Layout.gather` and its gradient, as custom operators. Tokens are the first dimension."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringflash.handles import lookup
+from ringflash.handles import host_operator, lookup
 from ringflash.ring.facts import Topic, facts_of
 from ringflash.ring.plan import Planner
 
-_operator = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
-
-@_operator("ringflash::gather")
+@host_operator("ringflash::gather")
 def gather(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
     planner: Planner = lookup(layout)
     _agree(planner, x)
@@ -23,7 +20,7 @@ def gather(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
     return parts[_by_rank(planner, x.device).argsort()]
 
 
-@_operator("ringflash::gather_backward")
+@host_operator("ringflash::gather_backward")
 def _scatter_sum(whole: Tensor, layout: Tensor, held: int) -> Tensor:
     planner: Planner = lookup(layout)
     parts = whole[_by_rank(planner, whole.device)].contiguous().split(planner.placement.counts)

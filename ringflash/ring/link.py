@@ -9,7 +9,6 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -138,7 +137,7 @@ class _Connected(Link):
             return partial(self._wait_on_host, self._post_on_host(sends, receives, topic), topic)
         wait = Wait(self, tuple(self.ranks[peer] for peer, _ in (*sends, *receives)), topic, on_gpu=True)
         channel = self._gpu_channel(device)
-        with self._depending_on(replace(wait)):
+        with self._depending_on(wait.peers, topic, on_gpu=True):
             work = channel.post(sends, receives)
         self._watch.on_stream(wait)
         return partial(self._wait_on_stream, work, wait, device)
@@ -147,19 +146,20 @@ class _Connected(Link):
         works = []
         for sending, messages in ((False, receives), (True, sends)):
             for peer, x in messages:
-                with self._depending_on(Wait(self, (self.ranks[peer],), topic)):
+                with self._depending_on((self.ranks[peer],), topic):
                     works.append((peer, self._gloo.post(peer, x, topic.tag, sending)))
         return works
 
     def _wait_on_host(self, works: list[tuple[int, Any]], topic: Topic) -> None:
         with timed(WAIT):
             for peer, work in works:
-                with self._depending_on(Wait(self, (self.ranks[peer],), topic)):
+                with self._depending_on((self.ranks[peer],), topic):
                     work.wait(self._gloo.limit)
 
     @contextmanager
-    def _depending_on(self, wait: Wait) -> Iterator[None]:
+    def _depending_on(self, peers: tuple[int, ...], topic: Topic, on_gpu: bool = False) -> Iterator[None]:
         """Around a call that a lost peer could block or break. NCCL's can be, once it has seen the loss."""
+        wait = Wait(self, peers, topic, on_gpu)
         try:
             with self._watch.on_host(wait):
                 yield
@@ -178,7 +178,7 @@ class _Connected(Link):
     def _wait_on_stream(self, work: Any, wait: Wait, device: torch.device) -> None:
         stream = torch.cuda.current_stream(device)
         reached = stream.record_event()
-        with timed(WAIT), self._depending_on(Wait(self, wait.peers, wait.topic, on_gpu=True)):
+        with timed(WAIT), self._depending_on(wait.peers, wait.topic, on_gpu=True):
             work.wait()
         wait.events = reached, stream.record_event()
 

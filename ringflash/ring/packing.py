@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringflash.spans import is_integer_tensor
 
-IGNORED = -100
+IGNORED = -100  # the label of a token that has no target
 _READ = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
 # What a flattening collator adds for other kernels. It says no more than position_ids does.
 _IMPLIED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")

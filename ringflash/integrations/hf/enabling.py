@@ -17,7 +17,7 @@ from ringflash.integrations.hf.modules import (
     transformer_in,
     unshare_config,
 )
-from ringflash.kernels import BACKENDS
+from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.memory.checkpoint import Checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -76,11 +76,8 @@ def enable(
 def _check_options(checkpointing: bool, offload: bool, backend: str | None, precision: str | None) -> None:
     if flag("offload", offload) > flag("checkpointing", checkpointing):
         raise ValueError("offload=True moves checkpoints to the host, so it needs checkpointing=True too.")
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}.")
-    if precision not in (None, "fp8"):
-        raise ValueError(f"precision must be None or 'fp8', not {precision!r}.")
-    if precision and backend not in (None, "hopper"):
+    checked_backend(backend)
+    if is_fp8(precision) and backend not in (None, "hopper"):
         raise ValueError(f"precision='fp8' runs on the hopper back end alone, and backend is {backend!r}.")
 
 

@@ -12,9 +12,10 @@ from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.calls import by_name, with_layout_as_mask
 from ringflash.integrations.hf.masks import Sharded
 from ringflash.integrations.hf.modules import evaluating, replaced_forward, transformer_in
-from ringflash.memory.loss import IGNORED, Head, summed_loss, target_log_probs
+from ringflash.memory.loss import Head, summed_loss, target_log_probs
 from ringflash.ring import Ring
 from ringflash.ring.batches import shard_uncounted
+from ringflash.ring.packing import IGNORED
 
 Forward = Callable[..., Any]
 

@@ -15,9 +15,9 @@ from transformers.trainer_utils import EvalLoopOutput
 from ringflash.integrations.hf import attention, internals
 from ringflash.integrations.hf.enabling import enable, is_checkpointed
 from ringflash.integrations.hf.modules import transformer_in
-from ringflash.memory.loss import IGNORED
 from ringflash.ring import Ring
 from ringflash.ring.batches import shard_uncounted
+from ringflash.ring.packing import IGNORED
 
 _NEEDS_LOGITS = "it needs the whole logits, which are never stored"
 

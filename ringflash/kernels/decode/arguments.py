@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.checks import flag, real_number, whole_number
+from ringflash.checks import checked_softcap, flag, real_number, whole_number
+from ringflash.kernels.contract import DTYPES
 from ringflash.kernels.decode.step import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, Step
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
 Window = int | tuple[int | None, int | None] | None
@@ -60,7 +60,7 @@ def checked_step(
     out_dtype: torch.dtype | None = None,
 ) -> Step:
     """`decode`'s arguments, as the back ends take them."""
-    q = _autocast(_tensor("q", q, q, FLOATS, ("batch", "queries", "heads", "dim")), cache)
+    q = _autocast(_tensor("q", q, q, DTYPES, ("batch", "queries", "heads", "dim")), cache)
     batch, queries, heads, dim = q.shape
     cache = _checked_cache(cache, q)
     capacity = cache.keys.shape[1] * (1 if cache.table is None else cache.table.shape[1])
@@ -68,11 +68,10 @@ def checked_step(
         raise ValueError(f"A row of the cache has {capacity} slots, but may have {MAX_SLOTS} at most.")
     if rotary is not None and (new is None or positions is not None):
         raise ValueError("rotary turns new keys by their slots: pass it with new, and without positions.")
-    if softcap is not None and real_number("softcap", softcap) <= 0:
-        raise ValueError(f"softcap must be positive, not {softcap}. For no cap, pass None.")
+    softcap = checked_softcap(softcap)
     if splits is not None and whole_number("splits", splits, least=1) > MAX_SPLITS:
         raise ValueError(f"splits must be at most {MAX_SPLITS}, not {splits}.")
-    if out_dtype not in (None, *FLOATS):
+    if out_dtype not in (None, *DTYPES):
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype}.")
     before, after = _reach(window)
     fields: tuple[Any, ...] = (
@@ -87,9 +86,9 @@ def checked_step(
         0 if flag("causal", causal) else after,
         causal or window is not None,
         dim**-0.5 if scale is None else real_number("scale", scale),
-        None if softcap is None else float(softcap),
-        _spread("alibi_slopes", alibi_slopes, q, FLOATS, (batch, heads)),
-        None if sinks is None else _tensor("sinks", sinks, q, FLOATS, (heads,)),
+        softcap,
+        _spread("alibi_slopes", alibi_slopes, q, DTYPES, (batch, heads)),
+        None if sinks is None else _tensor("sinks", sinks, q, DTYPES, (heads,)),
         splits,
         out_dtype or q.dtype,
     )
@@ -148,7 +147,7 @@ def _pair(name: str, pair: Any) -> tuple[Any, Any]:
 def _autocast(x: Any, cache: Cache) -> Tensor:
     """Under autocast, what meets the cache takes its dtype: casting the cache would copy it."""
     dtype = getattr(getattr(cache, "keys", None), "dtype", None)
-    mixed = isinstance(x, Tensor) and x.dtype != dtype and x.dtype in FLOATS and dtype in FLOATS
+    mixed = isinstance(x, Tensor) and x.dtype != dtype and x.dtype in DTYPES and dtype in DTYPES
     return x.to(dtype) if mixed and torch.is_autocast_enabled(x.device.type) else x
 
 
@@ -201,8 +200,8 @@ def _checked_rotary(rotary: Any, q: Tensor) -> tuple[Tensor | None, Tensor | Non
         return None, None, False
     if not isinstance(rotary, Rotary):
         raise TypeError(f"rotary must be a Rotary(cos, sin), not {type(rotary).__name__}.")
-    cos = _tensor("The rotary cosines", rotary.cos, q, FLOATS, ("positions", "pairs"))
-    sin = _tensor("The rotary sines", rotary.sin, q, FLOATS, tuple(cos.shape))
+    cos = _tensor("The rotary cosines", rotary.cos, q, DTYPES, ("positions", "pairs"))
+    sin = _tensor("The rotary sines", rotary.sin, q, DTYPES, tuple(cos.shape))
     if not cos.numel() or 2 * cos.shape[1] > q.shape[3]:
         raise ValueError(
             f"The rotary table has shape {tuple(cos.shape)}, but heads of {q.shape[3]} dims take 1 to "

@@ -10,8 +10,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ringflash.kernels.decode import step
 from ringflash.kernels.decode.memory import Row, append, item, items, load_rotated, load_tile, locate
+from ringflash.kernels.scores import LOG2_E
 
-LOG2E = tl.constexpr(1.4426950408889634)
 UNBOUNDED = tl.constexpr(step.UNBOUNDED)
 
 
@@ -133,12 +133,12 @@ def attend(
         if x.dtype != tl.float32:
             x, unit = _as_half(x)
             row_scale *= unit
-    row_scale *= LOG2E if softcap is None else 2 * LOG2E / softcap
+    row_scale *= LOG2_E if softcap is None else 2 * LOG2_E / softcap
     if slopes is not None:
-        slope = items(slopes, batch, head, real).to(tl.float32) * LOG2E
+        slope = items(slopes, batch, head, real).to(tl.float32) * LOG2_E
     m = tl.full((S.row_tile,), float("-inf"), tl.float32)
     if sinks is not None:
-        m = tl.where(split == 0, item(sinks, head).to(tl.float32) * LOG2E, m)
+        m = tl.where(split == 0, item(sinks, head).to(tl.float32) * LOG2_E, m)
     total = tl.where(m == float("-inf"), 0.0, 1.0)
     width: tl.constexpr = S.value_tile if value_pairs is None else S.value_tile // 2
     acc = tl.full((S.row_tile, width), 0.0, tl.float32)
@@ -158,7 +158,7 @@ def attend(
             missing |= wanted & ~exists
         scores = tl.dot(x, tl.trans(k.to(x.dtype)), input_precision="ieee") * row_scale[:, None]
         if softcap is not None:
-            scores = (1 - 2 / (tl.exp2(scores) + 1)) * (softcap * LOG2E)
+            scores = (1 - 2 / (tl.exp2(scores) + 1)) * (softcap * LOG2_E)
         if positions is None:
             distance = position[:, None] - slots[None, :]
         else:
@@ -188,7 +188,7 @@ def attend(
     acc /= total[:, None]
     if value_scale is not None:
         acc *= item(value_scale, key_head)
-    log_total = (m + tl.log2(total)) / LOG2E
+    log_total = (m + tl.log2(total)) / LOG2_E
 
     dims = tl.arange(0, S.value_tile)[None, :]
     mask = real[:, None] & (dims < S.value_dim)

@@ -10,6 +10,7 @@ from ringflash.kernels import tuning
 from ringflash.kernels.decode import kernels
 from ringflash.kernels.decode.memory import Shape
 from ringflash.kernels.decode.step import FP8, MAX_SPLITS, Step
+from ringflash.kernels.operands import tile_width
 from ringflash.kernels.target import current_target
 
 
@@ -87,7 +88,7 @@ def _attend(
 
 def _merge(shape: Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
     batch, heads, queries = results[-1].shape
-    split_tile = _tile(most)  # Not of `splits`: a new length must not compile a new kernel.
+    split_tile = tile_width(most)  # Not of `splits`: a new length must not compile a new kernel.
     dim_tile = min(shape.value_tile, max(8, _MERGED_AT_ONCE // split_tile))
     kernels.merge[batch * heads * queries, _ceil_div(shape.value_dim, dim_tile)](
         *results, splits, queries, heads, shape.value_dim, split_tile, dim_tile, shape.chained,
@@ -110,8 +111,8 @@ def _shape(step: Step, tiles: Tiles) -> Shape:
         interleaved=step.interleaved,
         row_tile=_row_tile(step.q, step.values),
         slot_tile=tiles.slots,
-        key_tile=_tile(step.q.shape[3]),
-        value_tile=_tile(value_dim),
+        key_tile=tile_width(step.q.shape[3]),
+        value_tile=tile_width(value_dim),
         chained=current_target().capability >= 90,
     )
 
@@ -122,12 +123,12 @@ def _rows(q: Tensor, values: Tensor) -> int:
 
 
 def _width(q: Tensor, values: Tensor) -> int:
-    return _tile(max(q.shape[3], values.shape[3]))
+    return tile_width(max(q.shape[3], values.shape[3]))
 
 
 def _row_tile(q: Tensor, values: Tensor) -> int:
     most = 16 if q.dtype == torch.float32 else 64 if _width(q, values) <= 128 else 32
-    return min(_tile(_rows(q, values)), most)
+    return min(tile_width(_rows(q, values)), most)
 
 
 def _longest(step: Step) -> int:
@@ -154,10 +155,6 @@ def _in_pairs(values: Tensor) -> Tensor | None:
         return None
     sizes = (*values.stride()[:3], values.shape[3], values.storage_offset())
     return None if any(size % 2 for size in sizes) else values.view(torch.int16)
-
-
-def _tile(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -24,7 +24,7 @@ def width_of(x: Tensor) -> int:
 def tiles_of(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
     """`x` for the copy engine, which takes [batch, head, token, dim] and reads zeros past the ends."""
     base, shape, strides = aligned(x)
-    return described(base, shape, strides, (1, 1, rows, columns or tile_width(shape[3], 64)))
+    return described(base, shape, strides, (1, 1, rows, columns or width_of(x)))
 
 
 class Channel(NamedTuple):

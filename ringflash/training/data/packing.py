@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringflash.ring.packing import IGNORED
 from ringflash.training.data.cache import Corpus, is_example
-from ringflash.training.data.tokenizer import IGNORED_LABEL, NO_TARGET, Document
+from ringflash.training.data.tokenizer import NO_TARGET, Document
 
 Sequence = list[Document]
 
@@ -115,7 +116,7 @@ def collate(sequences: list[Sequence]) -> dict[str, Tensor]:
     ids = (marked & ~NO_TARGET).astype(np.int64)
     row = {
         "input_ids": ids,
-        "labels": np.where(marked < NO_TARGET, ids, IGNORED_LABEL),
+        "labels": np.where(marked < NO_TARGET, ids, IGNORED),
         "position_ids": np.concatenate([np.arange(len(piece)) for piece in pieces]),
     }
     return {name: torch.from_numpy(values)[None] for name, values in row.items()}

@@ -13,12 +13,12 @@ import tokenizers
 import transformers
 from numpy.typing import NDArray
 
+from ringflash.ring.packing import IGNORED
 from ringflash.training.data.records import Record
 
 Document = NDArray[np.uint32]
 
 NO_TARGET = np.uint32(1 << 31)  # Set on a token that the model reads but need not predict.
-IGNORED_LABEL = -100
 BYTES = "bytes"
 
 _BATCH_CHARACTERS = 1 << 20
@@ -95,7 +95,7 @@ class Tokenizer:
         real = _integers(record, "attention_mask") if "attention_mask" in record.fields else ids | 1
         self._check_vocabulary(int(ids.min(initial=0)), record.where)
         self._check_vocabulary(int(ids.max(initial=0)), record.where)
-        if ((labels != ids) & (labels != IGNORED_LABEL)).any():
+        if ((labels != ids) & (labels != IGNORED)).any():
             raise ValueError(f"{record.where}: each label must equal its own token, unshifted, or be -100.")
         return _marked(ids, targets=labels == ids)[real != 0]
 
