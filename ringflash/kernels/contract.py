@@ -107,6 +107,9 @@ class Backend(Protocol):
     ) -> None:
         """Add this block's share to the gradients."""
 
+    def rounded(self, total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+        """One of the `Gradients` times `factor`, rounded once."""
+
 
 class Plan(Protocol):
     """How a call's keys reach its queries: all at once, or around a ring."""

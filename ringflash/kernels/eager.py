@@ -66,6 +66,10 @@ def finish(state: State, scoring: Scoring, result: Result) -> None:
     torch.mul(state.o, factor.transpose(1, 2)[..., None], out=result.out)
 
 
+def rounded(total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+
+
 def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
     stats, queries = new_stats(result.lse), dout.shape[1]
     stats[:, :, 0], stats[:, :, 1] = math.inf, 0.0

@@ -99,11 +99,11 @@ class Backward:
         scoring: Scoring,
         positions: Tensor | None,
     ) -> None:
-        self._backend, self._scoring, self._dout = backend, scoring, dout
+        self._backend, self._scoring, self._dout = backend if q.numel() else eager, scoring, dout
         if scoring.fp8:  # the gradient is that of what the forward pass computed
             q = _fp8().unpack(_fp8().pack(q, True), q.shape[3], q.dtype, True)
         self._queries = _queries(q, scoring, positions)
-        self._stats = (backend if q.numel() else eager).row_stats(result, dout, dlse)
+        self._stats = self._backend.row_stats(result, dout, dlse)
         self._dq = q.new_zeros(q.shape, dtype=torch.float32)
 
     def add(
@@ -131,7 +131,7 @@ class Backward:
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         """dq, rounded, and the fp32 gradient of the sinks."""
-        dq = torch.mul(self._dq, self._scoring.scale, out=self._queries.q.new_empty(self._dq.shape))
+        dq = self._backend.rounded(self._dq, self._scoring.scale, self._queries.dtype)
         if self._scoring.sinks is None:
             return dq, None
         lse, delta = self._stats.unbind(2)

@@ -106,7 +106,7 @@ def test_buffers_do_not_grow_with_the_ring():
     """8,192 tokens a rank, with kernels that do nothing. The plan, which all layers share, is made first."""
 
     class Idle:
-        row_stats, forward, backward = staticmethod(eager.row_stats), *[lambda *_: None] * 2
+        row_stats, rounded, forward, backward = eager.row_stats, eager.rounded, *[lambda *_: None] * 2
 
     x, scoring, peaks = torch.zeros(1, 8192, 2, 64), Scoring(1.0), []
     for size in (4, 8, 16):

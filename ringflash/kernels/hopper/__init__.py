@@ -6,12 +6,12 @@ from torch import Tensor
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.kernels.hopper.backward_pass import backward
 from ringflash.kernels.hopper.forward_pass import forward
-from ringflash.kernels.portable import row_stats
+from ringflash.kernels.portable import rounded, row_stats
 from ringflash.kernels.target import current_target
 
 NAME = "hopper"
 
-__all__ = ["NAME", "backward", "forward", "refusal", "row_stats"]
+__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats"]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ringflash.kernels.portable.backward_pass import backward, row_stats
+from ringflash.kernels.portable.backward_pass import backward
 from ringflash.kernels.portable.forward_pass import forward
+from ringflash.kernels.portable.rows import rounded, row_stats
 from ringflash.kernels.target import interpreting
 
 NAME = "portable"
 
-__all__ = ["NAME", "backward", "forward", "refusal", "row_stats"]
+__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats"]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:

@@ -7,23 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringflash.kernels.contract import Gradients, Keys, Queries, Result, Scoring, new_stats
-from ringflash.kernels.launcher import Launcher
+from ringflash.kernels.contract import Gradients, Keys, Queries, Scoring
 from ringflash.kernels.portable.tiles import (
     Source,
-    Strided,
     dense_tile,
     load_tile,
     product,
     source,
     step_start,
     steps_in,
-    strided,
     tiles_for,
     width,
 )
 from ringflash.kernels.scores import (
-    LOG2_E,
     Shaping,
     dropped,
     gained,
@@ -46,24 +42,6 @@ from ringflash.kernels.sweeps import (
 )
 
 _SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
-
-
-def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
-    stats = new_stats(result.lse)
-    _, n_queries, heads, dim = dout.shape
-    _launch_row_stats(
-        stats.numel() // (2 * 64),
-        strided(result.out),
-        strided(dout),
-        result.lse.contiguous(),
-        None if dlse is None else dlse.contiguous(),
-        stats,
-        n_queries,
-        heads,
-        dim,
-        64,
-    )
-    return stats
 
 
 def backward(
@@ -125,35 +103,6 @@ def add_dq(
         HARDWARE_TANH=hardware_tanh and scoring.softcap is not None,
         **tiles.options(),
     )
-
-
-@triton.jit(do_not_specialize=["n_queries", "heads"])
-def row_stats_kernel(
-    Out: Strided,
-    DOut: Strided,
-    Lse: tl.tensor,
-    DLse: tl.tensor,
-    stats: tl.tensor,
-    n_queries: tl.tensor,
-    heads: tl.tensor,
-    DIM: tl.constexpr,
-    OWN: tl.constexpr,
-) -> None:
-    batch, head, _, first = place_of(padded(n_queries), heads, heads, 1, heads, OWN, True)
-    rows = first + tl.arange(0, OWN)
-    batch_head, live = batch.to(tl.int64) * heads + head, rows < n_queries
-    out = load_tile(Out, batch, head, first, n_queries, OWN, DIM).to(tl.float32)
-    delta = tl.sum(out * load_tile(DOut, batch, head, first, n_queries, OWN, DIM).to(tl.float32), 1)
-    if DLse is not None:
-        delta -= tl.load(DLse + batch_head * n_queries + rows, live, 0.0)
-    lse = tl.load(Lse + batch_head * n_queries + rows, live, float("-inf"))
-    empty = lse == float("-inf")
-    stats += 2 * batch_head * padded(n_queries) + rows
-    tl.store(stats, tl.where(empty, float("inf"), lse * LOG2_E))
-    tl.store(stats + padded(n_queries), tl.where(empty, 0.0, delta))
-
-
-_launch_row_stats = Launcher(row_stats_kernel, enable_fp_fusion=True)
 
 
 @triton.jit(do_not_specialize=_SIZES)
