@@ -143,7 +143,7 @@ class Monitor:
         if self._guard:
             held.enter_context(ops.intercept(self._guard))
         if watchdog:
-            dog = watching.Watchdog(self._timeline, self._device, watchdog)
+            dog = watching.Watchdog(self._timeline, watchdog)
             held.enter_context(repeating(dog.poll, watching.POLL_SECONDS))
 
     def _trace_if_due(self, ended: bool = False) -> None:

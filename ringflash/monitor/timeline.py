@@ -10,12 +10,13 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from ringflash import timing
 from ringflash.kernels.contract import Backend, Plan
+from ringflash.milestones import Milestone
 from ringflash.ops import Call
 
 _MOST_MARKS = 4096
@@ -50,27 +51,39 @@ class Totals:
     needed_flops: int = 0  # what MFU counts: a backward pass recomputes nothing, and stands for one forward
 
 
-class _HostEvent:
-    """A CUDA event's twin, for a device that does not run behind the host."""
+class _HostMark:
+    """A moment in the work of a device that does not run behind the host."""
 
-    def __init__(self) -> None:
-        self._time = time.perf_counter()
+    def __init__(self, activity: Activity) -> None:
+        self.activity, self._time = activity, time.perf_counter()
 
-    def query(self) -> bool:
+    def is_passed(self) -> bool:
         return True
 
-    def synchronize(self) -> None:
+    def wait(self) -> None:
         pass
 
-    def elapsed_time(self, later: "_HostEvent") -> float:
-        return 1000 * (later._time - self._time)
+    def seconds_until(self, later: Self) -> float:
+        return later._time - self._time
+
+
+class _StreamMark:
+    def __init__(self, activity: Activity, device: torch.device) -> None:
+        self.activity, self._event = activity, torch.cuda.Event(enable_timing=True)
+        self._event.record(torch.cuda.current_stream(device))
+        self.is_passed = Milestone(device).is_passed
+        self.wait = torch.cuda.current_stream(device).synchronize
+
+    def seconds_until(self, later: Self) -> float:
+        return self._event.elapsed_time(later._event) / 1000
 
 
 class Timeline:
     def __init__(self, device: torch.device, layers: int | None = None) -> None:
         self._device, self._layers = device, layers
         self._lock = threading.Lock()
-        self._marks: deque[tuple[Any, Activity]] = deque([(self._event(), Activity())])
+        self._marks: deque[Any] = deque()
+        self._mark(Activity())
         self._rates: dict[tuple[str, torch.dtype], float] = {}
         self._numbers: list[int]
         self._start_step()
@@ -95,21 +108,19 @@ class Timeline:
 
     def end_step(self) -> Totals:
         """Wait for the device, and return the totals since the last call."""
-        self._mark(self._latest).synchronize()
-        self.now()
-        with self._lock:
-            totals = self._totals
-            self._rates |= {key: self._flops[key] / took for key, took in self._seconds.items() if took}
-            self._start_step()
+        self._mark(self._latest)
+        self._marks[-1].wait()
+        self._add_up()
+        totals = self._totals
+        self._rates |= {key: self._flops[key] / took for key, took in self._seconds.items() if took}
+        self._start_step()
         return totals
 
     def now(self) -> Activity:
-        """What the device is doing. Any thread may ask."""
+        """What the device is doing. Any thread may ask: no call goes to the driver."""
         with self._lock:
-            while len(self._marks) > 1 and self._marks[1][0].query():
-                start, activity = self._marks.popleft()
-                self._add(activity, start.elapsed_time(self._marks[0][0]) / 1000)
-            return self._marks[0][1]
+            marks = list(self._marks)
+        return next((mark for mark in reversed(marks) if mark.is_passed()), marks[0]).activity
 
     def predicted_seconds(self, attention: Pass) -> float:
         """At the rate that the same kernels last had, or before that at one that any device exceeds."""
@@ -148,6 +159,12 @@ class Timeline:
             self._totals.needed_flops += 6 * pairs * (dim + value_dim) if backward else 0
         return attention
 
+    def _add_up(self) -> None:
+        while len(self._marks) > 1 and self._marks[1].is_passed():
+            with self._lock:
+                start = self._marks.popleft()
+            self._add(start.activity, start.seconds_until(self._marks[0]))
+
     def _add(self, activity: Activity, seconds: float) -> None:
         if activity.paused:
             return
@@ -164,7 +181,7 @@ class Timeline:
 
     @property
     def _latest(self) -> Activity:
-        return self._marks[-1][1]
+        return self._marks[-1].activity
 
     @contextmanager
     def _doing(self, **changes: Any) -> Iterator[None]:
@@ -175,19 +192,12 @@ class Timeline:
         finally:
             self._mark(before)
 
-    def _mark(self, activity: Activity) -> Any:
+    def _mark(self, activity: Activity) -> None:
         if len(self._marks) > _MOST_MARKS:
-            self.now()
-        event = self._event()
-        self._marks.append((event, activity))
-        return event
-
-    def _event(self) -> Any:
-        if self._device.type != "cuda":
-            return _HostEvent()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+            self._add_up()
+        mark = _StreamMark(activity, self._device) if self._device.type == "cuda" else _HostMark(activity)
+        with self._lock:
+            self._marks.append(mark)
 
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

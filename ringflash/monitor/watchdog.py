@@ -4,12 +4,9 @@ import faulthandler
 import os
 from typing import NoReturn
 
-import torch
-
 from ringflash.monitor import peers
 from ringflash.monitor.timeline import Pass, Timeline
 from ringflash.ring.rollcall import is_compiling
-from ringflash.ring.watch import spare_graph_captures
 
 GRACE_SECONDS = 5.0
 POLL_SECONDS = 0.25
@@ -24,15 +21,12 @@ class Watchdog:
     another rank is left to the ring's timeout, so the rank that is named is the one at fault.
     """
 
-    def __init__(self, timeline: Timeline, device: torch.device, factor: float) -> None:
-        self._timeline, self._device, self._factor = timeline, device, factor
+    def __init__(self, timeline: Timeline, factor: float) -> None:
+        self._timeline, self._factor = timeline, factor
         self._watched: Pass | None = None
         self._seconds = 0.0
 
     def poll(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # A new thread would open a context on GPU 0.
-            spare_graph_captures()
         attention, waiting, _ = self._timeline.now()
         if attention is not self._watched:
             self._watched, self._seconds = attention, 0.0

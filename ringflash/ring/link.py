@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringflash.milestones import Milestone
 from ringflash.ring.channels import Gloo, Messages, Nccl
 from ringflash.ring.errors import RingFaultError, RingMismatchError, differences, named
 from ringflash.ring.facts import Facts, Topic, digest
@@ -176,11 +177,10 @@ class _Connected(Link):
             raise self.fault from None
 
     def _wait_on_stream(self, work: Any, wait: Wait, device: torch.device) -> None:
-        stream = torch.cuda.current_stream(device)
-        reached = stream.record_event()
+        reached = Milestone(device)
         with timed(WAIT), self._depending_on(wait.peers, wait.topic, on_gpu=True):
             work.wait()
-        wait.events = reached, stream.record_event()
+        wait.milestones = reached, Milestone(device)
 
     def _gpu_channel(self, device: torch.device) -> Nccl:
         if self._nccl is None:

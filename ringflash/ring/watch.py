@@ -2,8 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
-import functools
 import sys
 import threading
 import time
@@ -12,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 import torch.distributed as dist
 
+from ringflash.milestones import Milestone
 from ringflash.ring.channels import job_store
 from ringflash.ring.errors import RingFaultError, camps, differences, named
 from ringflash.ring.facts import Topic
@@ -36,14 +34,14 @@ class Watched(Protocol):
 
 @dataclass(eq=False)
 class Wait:
-    """This rank's wait for some peers: on the host, or on a GPU's stream between two events."""
+    """This rank's wait for some peers: on the host, or on a GPU's stream between two milestones."""
 
     link: Watched
     peers: tuple[int, ...]
     topic: Topic
     on_gpu: bool = False
     reached: bool = True  # A stream first does the work that the transfer overlaps.
-    events: tuple[torch.cuda.Event, torch.cuda.Event] | None = None  # once the stream is told to wait
+    milestones: tuple[Milestone, Milestone] | None = None  # once the stream is told to wait
     began: float | None = None
     excused: float = 0.0  # the seconds that do not count
     question: Question | None = None
@@ -56,13 +54,13 @@ class Wait:
 
     def follow_stream(self) -> bool:
         """Whether the stream has passed the wait. The clock starts again when it gets there."""
-        if self.events is None:
+        if self.milestones is None:
             return False
-        if not self.reached and self.events[0].query():
+        if not self.reached and self.milestones[0].is_passed():
             self.reached = True
             self.restart()
         # NCCL also ends a transfer that has failed, and what follows it then runs on garbage.
-        return self.events[1].query() and not self.link.is_cut()
+        return self.milestones[1].is_passed() and not self.link.is_cut()
 
 
 class Watch:
@@ -92,7 +90,7 @@ class Watch:
     def drain(self) -> None:
         """Before a sound exit, let the queued transfers end: peers may need them."""
         with contextlib.suppress(IndexError):
-            while self._queued[0].events and self._thread.is_alive() and not hasattr(sys, "last_value"):
+            while self._queued[0].milestones and self._thread.is_alive() and not hasattr(sys, "last_value"):
                 time.sleep(_TICK)
 
     def explain_loss(self, wait: Wait) -> RingFaultError:
@@ -116,7 +114,7 @@ class Watch:
     def _patrol(self) -> None:
         while not self._stopped.wait(_TICK):
             queued, waits = self._waiting_on_stream(), list(self._on_host)
-            if queued and queued.events:  # A host may run minutes ahead of its GPU, and is not late for that.
+            if queued and queued.milestones:  # A host that runs minutes ahead of its GPU is not late.
                 for wait in waits:
                     wait.restart()
             for wait in filter(None, [*waits, queued]):
@@ -126,7 +124,6 @@ class Watch:
     def _waiting_on_stream(self) -> Wait | None:
         """The first wait that the GPU has not passed."""
         while self._queued:
-            spare_graph_captures()
             if not self._queued[0].follow_stream():
                 return self._queued[0]
             self._queued.popleft()
@@ -160,11 +157,3 @@ def _has_excuse(wait: Wait, answers: dict[int, Answer], waited: float) -> bool:
     if waited < COMPILE_SECONDS and any(answer.doing == COMPILING for answer in answers.values()):
         return True
     return not wait.reached and all(peer in answers for peer in wait.peers)
-
-
-@functools.cache
-def spare_graph_captures() -> None:
-    """By default, an event's query from this thread would spoil another's CUDA graph capture."""
-    with contextlib.suppress(OSError):
-        relaxed = ctypes.c_int(2)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))

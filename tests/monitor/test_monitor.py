@@ -118,13 +118,22 @@ def test_inputs_that_were_already_bad_are_blamed_instead():
     assert "layer 1" in said and "inputs already were not: v on rank 1" in said and recomputed == 0
 
 
+def stall(*_):
+    """On a GPU the kernel spins, and the host waits for it inside the driver."""
+    if GPU:
+        x = torch.ones(1, device="cuda")
+        torch.cuda._sleep(2 * 10**11)
+        x.tolist()
+    time.sleep(100)
+
+
 def hang(errors):
     os.dup2(os.open(errors, os.O_CREAT | os.O_WRONLY), 2)
     watchdog.GRACE_SECONDS = 1
     ring, model = ringflash.Ring(), hf.enable(build(), backend="eager")
     with Monitor(ring, model, console=False):
         loss = model(**ring.shard(packed(documents(40)))).loss
-        eager.backward = lambda *_: time.sleep(100)
+        eager.backward = stall
         loss.backward()
 
 

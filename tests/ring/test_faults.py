@@ -77,6 +77,7 @@ def fail(fault, direction, errors):
     for causal in (True, False):
         ringflash.attention(q, k, v, layout=layout, causal=causal, backend="eager").backward(dout)
     ring.link.all_gather(q.new_zeros(1), "finish")[0].item()
+    ring.link.all_gather(torch.zeros(1), "meet")
     faulthandler.dump_traceback_later(3 * TIMEOUT, file=2)  # If a rank is not ended, this says where it is.
     strike("forward")
     out = ringflash.attention(
@@ -90,7 +91,7 @@ def fail(fault, direction, errors):
 
 def reports(tmp_path, size, fault, direction):
     with ranks.Pool(size) as pool:
-        outcomes = pool.outcomes(fail, fault, direction, tmp_path, grace=2 * TIMEOUT + 6 * GPU)
+        outcomes = pool.outcomes(fail, fault, direction, tmp_path, timeout=90, grace=2 * TIMEOUT + 6 * GPU)
     if GPU:
         return [
             (tmp_path / str(rank)).read_text() + str(outcome) for rank, outcome in enumerate(outcomes[:-1])

@@ -37,9 +37,9 @@ class Channel:
     def has_failed(self):
         return time.monotonic() > getattr(self, "_cut", inf)
 
-    def record_event(self):
+    def milestone(self, device):
         due = self._due.pop(0)
-        return SimpleNamespace(query=lambda: time.monotonic() > due)
+        return SimpleNamespace(is_passed=lambda: time.monotonic() > due)
 
 
 def blocks():
@@ -57,7 +57,7 @@ def transfer(errors, channel, peer="alive", waits=True):
     link.all_gather(torch.ones(1), "start")
     if link.rank == 1:
         return peer == "stopped" and os.kill(os.getpid(), signal.SIGSTOP)
-    link._nccl, links.Nccl, torch.cuda.current_stream = None, lambda *_: channel, lambda _: channel
+    link._nccl, links.Nccl, links.Milestone = None, lambda *_: channel, channel.milestone
     atexit.register = (handlers := []).append
     finish = link.exchange([(1, torch.ones(1, device="meta"))], [], Topic.of(PURPOSE))
     finish() if waits else blocks()
@@ -70,7 +70,7 @@ def transfer(errors, channel, peer="alive", waits=True):
 def run_ahead(channel):
     """Rank 1's host waits for its GPU, and rank 0's goes on to their next meeting."""
     link = ringflash.Ring(timeout=TIMEOUT).link
-    link._nccl, torch.cuda.current_stream = channel, lambda _: channel
+    link._nccl, links.Milestone = channel, channel.milestone
     link.all_gather(torch.ones(1, device="meta"), PURPOSE)
     time.sleep(1.5 * TIMEOUT * link.rank)
     return link.all_gather(torch.tensor([link.rank]), "meet")
