@@ -52,6 +52,7 @@ class Queries(NamedTuple):
     dtype: torch.dtype  # of the result
     positions: Tensor | None  # fp32 (padded queries,), for ALiBi
     codes: Tensor | None  # int32 (batch, heads, padded queries), for dropout
+    early: "Early | None" = None
 
 
 class Keys(NamedTuple):
@@ -73,6 +74,13 @@ class State(NamedTuple):
 class Result(NamedTuple):
     out: Tensor  # (batch, queries, heads, dim), contiguous
     lse: Tensor  # fp32 (batch, heads, queries), natural
+
+
+class Early(NamedTuple):
+    """Queries that see keys of the first block only. A back end may finish them there, and then skip them."""
+
+    tiles: Tensor  # int32: 1 for each such tile of LARGEST_TILE queries
+    result: Result  # the one that the last block is folded into
 
 
 class Gradients(NamedTuple):

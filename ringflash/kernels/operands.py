@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.kernels.contract import Result, State
+from ringflash.kernels.contract import Keys, Queries, Result, State
 
 
 class Aligned(NamedTuple):
@@ -47,11 +47,18 @@ def tile_width(dim: int, least: int = 16) -> int:
     return max(1 << (dim - 1).bit_length(), least)
 
 
-def ends(dtype: torch.dtype, before: State | None, after: State | Result) -> tuple[State, Result]:
+def ends(queries: Queries, before: State | None, after: State | Result) -> tuple[State, Result]:
     """Pointers for both the state and the result, so that one compiled kernel serves every step.
 
     The pair that a launch does not touch is a stand-in of the right dtypes.
     """
     if isinstance(after, State):
-        return after, Result(after.o.view(-1).view(dtype), after.l)
+        return after, queries.early.result if queries.early else Result(
+            after.o.view(-1).view(queries.dtype), after.l
+        )
     return before or State(after.lse, after.lse, after.lse), after
+
+
+def early_tiles(queries: Queries, keys: Keys) -> tuple[Tensor, int]:
+    """What `sweeps.is_early` takes: the table or a stand-in, and whether it is real."""
+    return (queries.early.tiles, 1) if queries.early else (keys.mask.by_query, 0)

@@ -20,6 +20,7 @@ from ringflash.kernels.contract import (
     LOG2_E,
     LOWEST,
     Backend,
+    Early,
     Gradients,
     Keys,
     Queries,
@@ -36,10 +37,20 @@ def pack(k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
 
 
 class Forward:
-    """Folds blocks of keys into one result, which is rounded once."""
+    """Folds blocks of keys into one result, which is rounded once.
+
+    With `early`, the tiles of `contract.Early`, each block must have one mask, without holes, and one must be
+    the `last`.
+    """
 
     def __init__(
-        self, backend: Backend, q: Tensor, value_dim: int, scoring: Scoring, positions: Tensor | None
+        self,
+        backend: Backend,
+        q: Tensor,
+        value_dim: int,
+        scoring: Scoring,
+        positions: Tensor | None,
+        early: Tensor | None = None,
     ) -> None:
         batch, tokens, heads, _ = q.shape
         self._backend, self._scoring = backend, scoring
@@ -48,6 +59,8 @@ class Forward:
             self._queries = self._queries._replace(q=_fp8().pack(q, True))
         lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
         self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
+        if early is not None:
+            self._queries = self._queries._replace(early=Early(early, self._result))
         self._state: State | None = None
         self._finished = False
 

@@ -115,6 +115,12 @@ def sweep_of(
 
 
 @triton.jit
+def is_early(table: tl.tensor, has_table: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """1 if the queries from `first` on are `contract.Early`, or else 0."""
+    return tl.load(table + first // LARGEST_TILE, has_table > 0, 0)
+
+
+@triton.jit
 def load_spans(spans: tl.tensor, tokens: tl.tensor, own: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """lo and hi for the tokens `own`, empty past the end."""
     return tl.load(spans + own, own < tokens, 0), tl.load(spans + tokens + own, own < tokens, 0)

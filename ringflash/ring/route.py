@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.masks import BlockMask, Part
@@ -38,6 +39,7 @@ class Route:
     Attributes:
         steps: step 0 holds the rank's own keys, and the others those that travel.
         pairs: the unmasked pairs of this rank's queries, for each row of the mask.
+        early: the tiles of queries that see no key that travels, as `passes.Forward` takes them.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Route:
         self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)
         self.steps = [self._block(self._own), *map(self._step, range(1, self._traffic.steps + 1))]
         self.last_block = max(number for number, step in enumerate(self.steps) if step.masks or not number)
+        self.early = self._early_tiles()
         self.most_sent = max((step.sends[-1].place.stop for step in self.steps if step.sends), default=0)
         self.most_received = max((len(step.positions) for step in self.steps[1:]), default=0)
 
@@ -67,6 +70,13 @@ class Route:
         cut = len(self._own) // 3 // LARGEST_TILE * LARGEST_TILE
         early, late = zip(*(_split(mask, cut) for mask in own.masks), strict=True) if cut else ((), own.masks)
         return [own._replace(masks=early), *others, own._replace(masks=late)]
+
+    def _early_tiles(self) -> Tensor | None:
+        if not self.last_block or len(self._parts) > 1 or self._parts[0].holes is not None:
+            return None
+        spans = torch.cat([mask.by_query for step in self.steps[1:] for mask in step.masks])
+        sees = pad((spans[:, 0] < spans[:, 1]).any(0), (0, -len(self._own) % LARGEST_TILE))
+        return (~sees.view(-1, LARGEST_TILE).any(1)).int()
 
     def _block(self, keys: Tensor) -> Step:
         masks = [part.block(None, keys, self._device) for part in self._parts] if len(keys) else []

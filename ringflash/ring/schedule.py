@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
         """Fold every rank's keys into the result."""
         route, keys = self.route, Outbound(self.route, pack(k, v, scoring))
-        forward = Forward(backend, q, v.shape[3], scoring, route.steps[0].positions)
+        forward = Forward(backend, q, v.shape[3], scoring, route.steps[0].positions, route.early)
         for n, step in enumerate(route.steps):
             purpose = f"finish step {n} of the forward pass"
             with self.line.overlapping(purpose, keys.mail(n + 1)), timed("ringflash.ring.kernel"):

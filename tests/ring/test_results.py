@@ -1,10 +1,14 @@
 """Ring outputs and gradients against the reference."""
 
 import pytest
+import torch
 
 import ringflash
-from ringflash.ring.placement import STRATEGIES
+from ringflash.masks import Mask
+from ringflash.ring.placement import STRATEGIES, place
+from ringflash.ring.route import Route
 from tests import ranks
+from tests.reference import BACKENDS
 from tests.ring.checks import check
 
 MASKS = [
@@ -27,3 +31,15 @@ def every_strategy_and_mask(head_parallel):
 @pytest.mark.parametrize(("size", "head_parallel"), [(1, 1), (2, 1), (3, 1), (4, 1), (4, 2), (4, 4)])
 def test_every_strategy_and_mask_matches(size, head_parallel):
     ranks.run(size, every_strategy_and_mask, head_parallel)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_queries_that_see_no_other_ranks_keys_may_finish_early(backend):
+    documents = (200, 190, 30, 150, 100, 230)
+    deal, parts = place(900, 3, documents, "contiguous").deal, Mask(True, None, (documents,)).parts(900, 900)
+    assert Route(deal, parts, 1, torch.device("cpu")).early.tolist() == [0, 1, 1]
+    ranks.run(3, contiguous_documents, list(documents), backend)
+
+
+def contiguous_documents(documents, backend):
+    check(ringflash.Ring(), 900, strategy="contiguous", documents=documents, backend=backend, heads=(2, 1))

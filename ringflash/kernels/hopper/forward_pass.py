@@ -48,12 +48,13 @@ from ringflash.kernels.hopper.pipeline import (
     width_of,
 )
 from ringflash.kernels.launcher import Launcher
-from ringflash.kernels.operands import ends
+from ringflash.kernels.operands import early_tiles, ends
 from ringflash.kernels.scores import Shaping, query_tokens, slope_of
 from ringflash.kernels.sweeps import (
     Place,
     Sweep,
     heads_per_program,
+    is_early,
     load_spans,
     padded,
     place_of,
@@ -70,7 +71,7 @@ def forward(
 ) -> None:
     q, k, v, scales = queries.q, keys.k, keys.v, None
     (batch, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
-    state, result = ends(queries.dtype, before, after)
+    state, result = ends(queries, before, after)
     value_dim = after[2 if isinstance(after, State) else 0].shape[3]
     if scoring.fp8:
         step = 128
@@ -89,6 +90,7 @@ def forward(
         Memory(*state, *result, scoring.sinks),
         Shaping.of(scoring, queries, keys),
         scales,
+        *early_tiles(queries, keys),
         keys.mask.by_query,
         keys.mask.by_query.shape[0],
         n_queries,
@@ -116,11 +118,10 @@ class Job(NamedTuple):
     finish: gl.tensor
 
 
-@gluon.jit(
-    do_not_specialize=[
-        *("mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast", "resume", "finish")
-    ]
-)
+_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
+
+
+@gluon.jit(do_not_specialize=[*_SIZES, "has_early", "resume", "finish"])
 def forward_kernel(
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
@@ -128,6 +129,8 @@ def forward_kernel(
     memory: Memory,
     shaping: Shaping,
     scales: fp8.Scales,
+    early_table: gl.tensor,
+    has_early: gl.tensor,
     by_query: gl.tensor,
     mask_rows: gl.tensor,
     n_queries: gl.tensor,
@@ -145,7 +148,9 @@ def forward_kernel(
     place = place_of(n_queries, heads, group, own_heads, abreast, 128, True)
     spans = spans_of(by_query, mask_rows, place.batch, n_queries)
     sweep = sweep_of(spans, n_queries, place.first, 128, STEP, 2 if scales is None else STEP)
-    if (sweep.count == 0) & (resume > finish):
+    early = is_early(early_table, has_early, place.first)
+    finish |= early
+    if (sweep.count == 0) & (resume > finish) | (resume & early > 0):
         return
     sweep = Sweep(sweep.start, gl.maximum(sweep.count, 1), sweep.full_from, sweep.full_to)
     job = Job(place, sweep, spans, n_queries, n_keys, heads, group, own_heads, resume, finish)

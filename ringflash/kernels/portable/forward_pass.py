@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ringflash.kernels.contract import Keys, Queries, Result, Scoring, State
-from ringflash.kernels.operands import ends
+from ringflash.kernels.operands import early_tiles, ends
 from ringflash.kernels.portable.tiles import (
     Source,
     dense_tile,
@@ -26,7 +26,16 @@ from ringflash.kernels.scores import (
     slope_of,
     weights,
 )
-from ringflash.kernels.sweeps import load_spans, padded, place_of, query_grid, spans_of, sweep_of, within
+from ringflash.kernels.sweeps import (
+    is_early,
+    load_spans,
+    padded,
+    place_of,
+    query_grid,
+    spans_of,
+    sweep_of,
+    within,
+)
 
 
 def forward(
@@ -39,9 +48,10 @@ def forward(
         source(queries.q, tiles.own),
         source(keys.k, tiles.step),
         source(keys.v, tiles.step),
-        *ends(queries.dtype, before, after),
+        *ends(queries, before, after),
         Shaping.of(scoring, queries, keys),
         scoring.sinks,
+        *early_tiles(queries, keys),
         keys.mask.by_query,
         len(keys.mask.by_query),
         n_queries,
@@ -57,9 +67,10 @@ def forward(
     )
 
 
-@triton.jit(
-    do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast", "resume", "finish"]
-)
+_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast"]
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "has_early", "resume", "finish"])
 def forward_kernel(
     Q: "Source",
     K: "Source",
@@ -68,6 +79,8 @@ def forward_kernel(
     result: Result,
     shaping: Shaping,
     sinks: tl.tensor,
+    early_table: tl.tensor,
+    has_early: tl.tensor,
     by_query: tl.tensor,
     mask_rows: tl.tensor,
     n_queries: tl.tensor,
@@ -85,7 +98,9 @@ def forward_kernel(
     batch, head, kv_head, first = place_of(n_queries, heads, group, 1, abreast, OWN, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
     sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
-    if (sweep.count == 0) & (resume > finish):
+    early = is_early(early_table, has_early, first)
+    finish |= early
+    if (sweep.count == 0) & (resume > finish) | (resume & early > 0):
         return
 
     rows = first + tl.arange(0, OWN)
