@@ -52,7 +52,7 @@ def backward(
         *(tiles_of(x, 64, width) for x in (q, dout)),
         *(tiles_of(x, own) for x in (keys.k, keys.v)),
         described(stats, (stats.numel(),), (1,), (64,)),
-        tiles_of(sums.dq, 64, width if width > 128 else width_of(q) // 2),
+        tiles_of(sums.dq, 64, width) if width > 128 else tiles_of(sums.dq, width_of(q) // 2, 64),
         sums,
         Shaping.of(scoring, queries, keys),
         scoring.scale,
@@ -113,7 +113,7 @@ def backward_kernel(
     if not WITH_DQ:
         dq = None
     elif OWN == 128:
-        dq = channel(slots_for(DQ, 2), 2, 1, 1)
+        dq = channel(slots_for(DQ, 4), 4, 1, 1)
     else:
         staged = reinterpret(rows.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout)  # noqa: RUF005
         dq = Channel(staged, barriers(2, 2), None)
@@ -164,8 +164,11 @@ def _send_dq(job: Job, channels: Channels, DQ: tma.tensor_descriptor, WITH_DQ: g
         for item in range(PARTS * steps_of(job)):
             head, row = step_of(job, item // PARTS)
             wait_filled(channels.dq, item)
-            at = [job.place.batch, head, row, item % PARTS * DQ.block_type.shape[3]]
-            add_to_global(DQ, at, channels.dq.slots.index(item & 1))
+            if DQ.block_type.shape[2] == 32:
+                at = [job.place.batch, head, row + item % PARTS * 32, 0]
+            else:
+                at = [job.place.batch, head, row, item % PARTS * 64]
+            add_to_global(DQ, at, channels.dq.slots.index(place_in(channels.dq, item)))
             tma.store_wait(0)
             release(channels.dq if PARTS == 2 else channels.rows, item)
 

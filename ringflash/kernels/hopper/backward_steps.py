@@ -104,22 +104,30 @@ def _rows_of(
 
 
 @gluon.jit
+def _start_scores(
+    channels: Channels, n: gl.tensor, KEY: gl.constexpr, ROW: gl.constexpr, ROWS: gl.constexpr
+) -> Any:
+    """Step n's scores, for 64 keys from KEY on and ROWS rows from ROW on."""
+    k, q = _resident(channels.k, n).slice(KEY, 64), _rows_of(channels, n)[0]
+    wait_filled(channels.rows, n)
+    return start_product(k, q.slice(ROW, ROWS).permute((1, 0)))
+
+
+@gluon.jit
 def _score_gradients(
     job: Job,
     channels: Channels,
     shaping: Shaping,
     n: gl.tensor,
+    s: "Any",
     KEY: gl.constexpr,
     ROW: gl.constexpr,
     ROWS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """P and dS of step n, for 64 keys from KEY on and ROWS rows from ROW on."""
+    """P and dS of the scores that were started."""
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, mma_layout(ROWS))
-    k, v = _resident(channels.k, n).slice(KEY, 64), _resident(channels.v, n).slice(KEY, 64)
-    q, dout = _rows_of(channels, n)
+    v, dout = _resident(channels.v, n).slice(KEY, 64), _rows_of(channels, n)[1]
     slot = 2 * place_in(channels.rows, n)
-    wait_filled(channels.rows, n)
-    s = start_product(k, q.slice(ROW, ROWS).permute((1, 0)))
     dp = start_product(v, dout.slice(ROW, ROWS).permute((1, 0)))
 
     head, first = step_of(job, n)
@@ -139,7 +147,7 @@ def _score_gradients(
         p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
     delta = channels.stats.index(slot + 1).slice(ROW, ROWS).load(BY_COLUMN)
     ds = score_gradient(p, warpgroup_mma_wait(0, deps=[dp]), delta[None, :], cap_slope, shaping, query, key)
-    return dropped(p, shaping, query, key).to(k.dtype), ds.to(k.dtype)
+    return dropped(p, shaping, query, key).to(v.dtype), ds.to(v.dtype)
 
 
 @gluon.jit
@@ -151,19 +159,22 @@ def _half_of(x: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.shared_me
 def narrow_sweep(
     job: Job, channels: Channels, shaping: Shaping, WITH_DQ: gl.constexpr, HALF: gl.constexpr
 ) -> Any:
-    """Head sizes up to 128: a warpgroup has 64 of 128 keys, and half of dQ's columns.
+    """Head sizes up to 128: a warpgroup has 64 of 128 keys, and half of dQ.
 
     dQ needs both warpgroups' dS, and is computed a step late. So neither waits for the other, and one's
-    products run during the other's arithmetic.
+    products run during the other's arithmetic. It is stored a step later still, behind the scores.
     """
-    dk, dv = zeros(channels.k.shape[4]), zeros(channels.v.shape[4])
-    TURNS: gl.constexpr = channels.rows.slots.shape[4] == 64  # 10% faster at 64, and 6% slower at 128
+    dk, dv, dq = zeros(channels.k.shape[4]), zeros(channels.v.shape[4]), zeros(channels.k.shape[4] // 2)
+    TURNS: gl.constexpr = channels.rows.slots.shape[4] == 64  # 10% faster at 64, and slower at 128
     if TURNS and HALF == 1:
         pass_by(TURN)
     for n in range(steps_of(job)):
+        s = _start_scores(channels, n, 64 * HALF, 0, 64)
+        if WITH_DQ:
+            _store_dq(channels, dq, n - 2, HALF)
         if TURNS:
             meet(TURN + HALF)
-        p, ds = _score_gradients(job, channels, shaping, n, 64 * HALF, 0, 64)
+        p, ds = _score_gradients(job, channels, shaping, n, s, 64 * HALF, 0, 64)
         if TURNS:
             pass_by(TURN + 1 - HALF)
         q, dout = _rows_of(channels, n)
@@ -172,36 +183,51 @@ def narrow_sweep(
         if WITH_DQ:
             wait_filled(channels.exchange, n - 1, n > 0)  # Then both have also finished reading step n - 2.
             channels.exchange.slots.index(n & 1).slice(64 * HALF, 64).store(ds)
-            dq = _start_dq(channels, n, HALF)
+            dq_sum = _start_dq(channels, n - 1, HALF)
         dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
         if WITH_DQ:
-            _pass_dq(channels, warpgroup_mma_wait(1, deps=[dq]), n, HALF)
-            publish(channels.exchange, n)
-        dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, p, ds_operand])
+            dv, dk, dq, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq_sum, p, ds_operand])
+            _publish_dq(channels, n - 2, HALF)
+            publish(channels.exchange, n)  # It shares dQ's fence: one takes hundreds of cycles.
+        else:
+            dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, p, ds_operand])
         release(channels.rows, n)
     if TURNS and HALF == 0:
         meet(TURN)
     if WITH_DQ:
-        end = steps_of(job)
-        wait_filled(channels.exchange, end - 1)
-        _pass_dq(channels, warpgroup_mma_wait(0, deps=[_start_dq(channels, end, HALF)]), end, HALF)
+        last = steps_of(job) - 1
+        wait_filled(channels.exchange, last)
+        dq_sum = _start_dq(channels, last, HALF)
+        _store_dq(channels, dq, last - 1, HALF)
+        _publish_dq(channels, last - 1, HALF)
+        _store_dq(channels, warpgroup_mma_wait(0, deps=[dq_sum]), last, HALF)
+        _publish_dq(channels, last, HALF)
     return dk, dv
 
 
 @gluon.jit
 def _start_dq(channels: Channels, n: gl.tensor, HALF: gl.constexpr) -> Any:
-    """This warpgroup's columns of dQ in step n - 1. In the first step they are garbage, and go nowhere."""
-    ds = channels.exchange.slots.index(n - 1 & 1)
-    return start_product(ds.permute((1, 0)), _half_of(_resident(channels.k, n), HALF))
+    """Half of step n's dQ: 64 of 128 dims, or else 32 of the rows.
+
+    It is transposed, so that storing it meets no bank conflicts. Before step 0 it is garbage, and unused.
+    """
+    k, ds = _resident(channels.k, n + 1), channels.exchange.slots.index(n & 1)
+    if k.shape[1] == 128:
+        return start_product(_half_of(k, HALF).permute((1, 0)), ds)
+    else:
+        return start_product(k.permute((1, 0)), _half_of(ds, HALF))
 
 
 @gluon.jit
-def _pass_dq(channels: Channels, dq: gl.tensor, n: gl.tensor, HALF: gl.constexpr) -> None:
-    item = 2 * (n - 1) + HALF
-    wait_drained(channels.dq, item, n > 0)
-    tile(channels.dq, HALF).store(dq)
+def _store_dq(channels: Channels, dq: gl.tensor, n: gl.tensor, HALF: gl.constexpr) -> None:
+    wait_drained(channels.dq, 2 * n + HALF, n >= 0)
+    tile(channels.dq, 2 * n + HALF).store(dq.permute((1, 0)))
+
+
+@gluon.jit
+def _publish_dq(channels: Channels, n: gl.tensor, HALF: gl.constexpr) -> None:
     fence_async_shared()
-    publish(channels.dq, item, n > 0)
+    publish(channels.dq, 2 * n + HALF, n >= 0)
 
 
 @gluon.jit
@@ -214,7 +240,8 @@ def wide_sweep(
     """
     dk, dv = zeros(channels.k.shape[4] // 2), zeros(channels.v.shape[4] // 2)
     for n in range(steps_of(job)):
-        p, ds = _score_gradients(job, channels, shaping, n, 0, 32 * HALF, 32)
+        s = _start_scores(channels, n, 0, 32 * HALF, 32)
+        p, ds = _score_gradients(job, channels, shaping, n, s, 0, 32 * HALF, 32)
         q, dout = _rows_of(channels, n)
         whole_p, whole_ds = (
             channels.exchange.slots.index((n & 1) * 2),
