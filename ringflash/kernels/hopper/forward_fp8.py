@@ -52,25 +52,26 @@ def sweep_fp8(
     wait_filled(channels.k, begin)
     s = warpgroup_mma_wait(0, deps=[start_scores(rows, channels, begin)])
     release(channels.k, begin)
+    wait_filled(channels.k, begin + 1, begin + 1 < rows.end)
     x, m, unit = _exponents(s, total_m, rows, key, scale, shaping, begin)
-    l, block, decay = gl.zeros_like(m), zeros(o.shape[1], 32), gl.zeros_like(m)
+    l, block, decay = gl.zeros_like(_thread_sums(x)), zeros(o.shape[1], 32), gl.zeros_like(m)
 
     for n in range(begin, rows.end):
         more = n + 1 < rows.end  # If not, the next scores are of a stale tile, and are all masked.
         next_key, scale = _tile_facts(rows, channels, shaping, scales, n + more.to(gl.int32))
-        wait_filled(channels.k, n + 1, more)
         s = start_scores(rows, channels, n + 1)
         wait_filled(channels.v, n)
         meet(TURN + HALF)  # Here the warpgroups take turns on the exponentials.
         p, v = gl.exp2(x), tile(channels.v, n).permute((1, 0))
-        l = l * decay + gl.sum(p, 1)
+        l = l * by_row(decay, l) + _thread_sums(p)
         p = left_operand(dropped(p, shaping, rows.query, keys_of(rows, channels, shaping, n)), v)
         pv = warpgroup_mma(p, v, block * by_row(decay, block), is_async=True)
         pass_by(TURN + 1 - HALF)
         s = warpgroup_mma_wait(1, deps=[s])
-        release(channels.k, n + 1, more)
         x, m, next_unit = _exponents(s, m, rows, next_key, scale, shaping, n + 1)
+        wait_filled(channels.k, n + 2, n + 2 < rows.end)  # Its branch keeps the next wait below the maximum.
         block = warpgroup_mma_wait(0, deps=[pv])
+        release(channels.k, n + 1, more)
         release(channels.v, n)
         decay = gl.exp2(unit - next_unit)
 
@@ -79,10 +80,17 @@ def sweep_fp8(
             old, new = gl.exp2(total_m - m), gl.exp2(unit - m)
             share = block * by_row(new * gl.load(scales.v + first // STEP), block)
             total.store(total.load(block.type.layout) * by_row(old, block) + share)
-            total_m, total_l, l, block = m, total_l * old + l * new, gl.zeros_like(l), zeros(o.shape[1], 32)
+            total_l = total_l * old + gl.convert_layout(gl.sum(l, 1), m.type.layout) * new
+            total_m, l, block = m, gl.zeros_like(l), zeros(o.shape[1], 32)
         unit = next_unit
     release(channels.q, HALF)
     return total_m, total_l, total.load(o.type.layout)
+
+
+@gluon.jit
+def _thread_sums(p: gl.tensor) -> gl.tensor:
+    """(64, 4): the share of a row's sum that each of its four threads holds. No data moves."""
+    return gl.sum(gl.sum(p.reshape([64, p.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.jit
