@@ -150,7 +150,7 @@ def stepper(attend: Callable[[Tensor, Cache], object], q: Tensor, layers: Sequen
     if not q.is_cuda:
         return run
     replay = graphed(run)
-    return partial(lambda *_: replay(), q, layers)  # A graph does not keep its tensors alive.
+    return partial(lambda *_: replay(), attend, q, layers)  # A graph does not keep its tensors alive.
 
 
 def exact_output(q: Tensor, cache: Cache) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ringflash import textfiles
 
 FORMAT = 1
-SIZES, WARPS, STAGES, RESIDENTS = (16, 32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4, 5), (1, 2, 3, 4)
+SIZES, WARPS, STAGES, RESIDENTS = (16, 32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4, 5), range(1, 9)
 
 Choice = str | tuple[int, ...]  # a back end's name, or the fields of a kernel's `Tiles`
 

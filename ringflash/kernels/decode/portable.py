@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
 
 # For heads of 128 dims, by query rows per tile and bytes per cached number. Measured on an H200.
 _TILES = {
-    (16, 1): Tiles(64, 4, 3, 4),
+    (16, 1): Tiles(16, 1, 4, 8),
     (32, 1): Tiles(128, 4, 3, 2),
     (64, 1): Tiles(64, 4, 3, 2),
     (16, 2): Tiles(128, 4, 3, 1),
@@ -33,6 +33,9 @@ _TILES = {
     (64, 2): Tiles(64, 4, 3, 2),
     (16, 4): Tiles(32, 4, 2, 2),
 }
+# Where scaling those to another head size is much slower: by that size, then as above.
+_OTHER_TILES = {(64, 16, 1): Tiles(64, 1, 3, 8), (256, 16, 1): Tiles(32, 2, 3, 4)}
+_PAGED_TILES = _OTHER_TILES | {(64, 16, 2): Tiles(128, 2, 2, 4)}
 _LEAST_TILES = 2  # in a split
 _MERGED_AT_ONCE = 4096  # partial sums in a program of the merging kernel
 
@@ -42,19 +45,23 @@ def key_of(q: Tensor, keys: Tensor, values: Tensor) -> str:
     return f"decode {bits}-bit {_width(q, values)}, {_row_tile(q, values)} rows"
 
 
-def built_in(q: Tensor, keys: Tensor, values: Tensor) -> Tiles:
-    width = _width(q, values)
-    tiles = _TILES[_row_tile(q, values), 4 if q.dtype == torch.float32 else keys.itemsize]
+def built_in(q: Tensor, keys: Tensor, values: Tensor, paged: bool = False) -> Tiles:
+    width, kind = _width(q, values), (_row_tile(q, values), 4 if q.dtype == torch.float32 else keys.itemsize)
+    if other := (_PAGED_TILES if paged else _OTHER_TILES).get((width, *kind)):
+        return other
+    tiles = _TILES[kind]
     shrink = (2 if width > 128 else 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
-    if len(q) * values.shape[2] > 4 * current_target().processors and keys.itemsize > 1:
-        tiles = tiles._replace(stages=2)  # Many short programs: several then fit a multiprocessor.
+    if len(q) * values.shape[2] > 2 * current_target().processors and kind[1] == 2:
+        # Many short programs: several small ones then share a multiprocessor.
+        tiles = Tiles(64, 2, 2, 4) if kind[0] == 16 else tiles._replace(stages=2)
     return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
 
 
 def run(step: Step) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
     with torch.cuda.device_of(step.q):
-        tiles = Tiles(*tuning.choice(key_of(*step[:3]), step.q.device) or built_in(*step[:3]))
+        tuned = tuning.choice(key_of(*step[:3]), step.q.device)
+        tiles = Tiles(*tuned) if tuned else built_in(*step[:3], paged=step.table is not None)
         shape = _shape(step, tiles)
         programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step.q, step.values), shape.row_tile)
         most = step.splits or _filling_splits(programs, current_target().processors * tiles.residents)
@@ -92,7 +99,7 @@ def _merge(shape: Shape, splits: int, most: int, results: tuple[Tensor, ...]) ->
     dim_tile = min(shape.value_tile, max(8, _MERGED_AT_ONCE // split_tile))
     kernels.merge[batch * heads * queries, _ceil_div(shape.value_dim, dim_tile)](
         *results, splits, queries, heads, shape.value_dim, split_tile, dim_tile, shape.chained,
-        **_options(shape),
+        num_warps=1 if split_tile * dim_tile < _MERGED_AT_ONCE else 4, **_options(shape),
     )  # fmt: skip
 
 
