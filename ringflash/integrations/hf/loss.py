@@ -127,6 +127,7 @@ def _decode(model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -
     return model.get_decoder()(**inputs | {"use_cache": bool(inputs.get("use_cache")), "return_dict": True})
 
 
+@torch.compiler.disable  # Torch 2.11 loses a replaced method at a graph break.
 def _through_head(
     model: PreTrainedModel, function: Callable[..., Tensor], outputs: Any, targets: Any
 ) -> Tensor:
