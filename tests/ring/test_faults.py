@@ -144,8 +144,12 @@ def test_ranks_in_different_calls_get_no_result_even_if_their_messages_fit():
 
 def compile_slowly():
     """One rank's first kernel takes longer than the timeout, in a frame of Triton's compiler."""
-    ring, forward = ringflash.Ring(timeout=1), eager.forward
-    compiler = compile("time.sleep(3)", str(Path("site", "triton", "compiler", "compiler.py")), "exec")
+    ring, forward = ringflash.Ring(timeout=TIMEOUT if GPU else 1), eager.forward
+    compiler = compile(
+        f"time.sleep({2 * TIMEOUT if GPU else 3})",
+        str(Path("site", "triton", "compiler", "compiler.py")),
+        "exec",
+    )
     first = iter([compiler] * ring.rank)
     eager.forward = lambda *arguments: exec(next(first, "")) or forward(*arguments)
     check(ring, 40, strategy="zigzag", backend="eager")
