@@ -85,7 +85,12 @@ def attention(
         deterministic=flag("deterministic", deterministic),
         backend=checked_backend(backend),
     )
-    return attend(call) if flag("return_lse", return_lse) else attend(call)[0]
+    return_lse = flag("return_lse", return_lse)
+    out, lse = attend(call)
+    if dropout:
+        # Backward keeps the unscaled output: where a key has all the weight, only that cancels dP exactly.
+        out = out * (1 / (1 - dropout))
+    return (out, lse) if return_lse else out
 
 
 def merge(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -25,16 +25,11 @@ class Scoring(NamedTuple):
     softcap: float | None = None
     slopes: Tensor | None = None  # fp32 (batch, heads), contiguous
     sinks: Tensor | None = None  # fp32 (heads,), contiguous
-    dropout: float = 0.0
+    dropout: float = 0.0  # Kernels only drop weights: the caller scales up the output.
     seed: Tensor | None = None  # one int64 on the device, where there is dropout
     deterministic: bool = False
     first_head: int = 0  # which head of the whole call the first one here is
     fp8: bool = False  # the forward kernel gets q, k and v as `fp8.pack` makes them
-
-    @property
-    def gain(self) -> float:
-        """The factor on the weights that dropout keeps."""
-        return 1 / (1 - self.dropout)
 
     def check_length(self, tokens: int) -> None:
         if self.slopes is not None and tokens > 2**24:
@@ -68,7 +63,7 @@ class State(NamedTuple):
 
     m: Tensor  # (batch, heads, queries): the score that the weights are relative to
     l: Tensor  # (batch, heads, queries): the sum of the weights
-    o: Tensor  # (batch, queries, heads, dim): the weighted sum of the values, without dropout's gain
+    o: Tensor  # (batch, queries, heads, dim): the weighted sum of the values
 
 
 class Result(NamedTuple):

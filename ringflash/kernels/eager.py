@@ -62,7 +62,7 @@ def finish(state: State, scoring: Scoring, result: Result) -> None:
         share = torch.exp2(state.m - m)
         l = l * share + torch.exp2(sink - m)
     torch.div(m + l.log2(), LOG2_E, out=result.lse)
-    factor = torch.where(l == 0, 0.0, share * scoring.gain / l)
+    factor = torch.where(l == 0, 0.0, share / l)
     torch.mul(state.o, factor.transpose(1, 2)[..., None], out=result.out)
 
 
@@ -119,14 +119,14 @@ def _differentiate(
     lse, delta = stats[..., tile.rows, None].unbind(2)
     s, cap_slope = _scores(queries, keys, scoring, tile)
     p = s.sub_(lse).exp2_()
-    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).mul_(scoring.gain).sub_(delta).mul_(p)
+    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).sub_(delta).mul_(p)
     if cap_slope is not None:
         ds *= cap_slope
     p, kv_heads = _drop(p, queries, keys, scoring, tile), k.shape[1]
     dk, dv = ((a.mT @ b).unflatten(1, (kv_heads, -1)).sum(2) for a, b in ((ds, q), (p, do)))
     sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
     sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=scoring.scale)
-    sums.dv[:, tile.columns].add_(dv.transpose(1, 2), alpha=scoring.gain)
+    sums.dv[:, tile.columns].add_(dv.transpose(1, 2))
 
 
 def _scores(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> tuple[Tensor, Tensor | None]:

@@ -27,7 +27,6 @@ class Shaping(NamedTuple):
     query_codes: Any
     key_codes: Any
     threshold: Any
-    gain: Any
 
     @staticmethod
     def of(scoring: Scoring, queries: Queries, keys: Keys) -> "Shaping":
@@ -47,7 +46,6 @@ class Shaping(NamedTuple):
             queries.codes,
             keys.codes,
             dropout.threshold(scoring.dropout) if scoring.dropout else None,
-            scoring.gain if scoring.dropout else None,
         )
 
 
@@ -118,13 +116,6 @@ def dropped(x: tl.tensor, shaping: Shaping, query: Token, key: Token) -> tl.tens
 
 
 @triton.jit
-def gained(x: tl.tensor, shaping: Shaping) -> tl.tensor:
-    if shaping.gain is not None:
-        x *= shaping.gain
-    return x
-
-
-@triton.jit
 def score_gradient(
     p: tl.tensor,
     dp: tl.tensor,
@@ -135,13 +126,11 @@ def score_gradient(
     key: Token,
 ) -> tl.tensor:
     """The gradient of the scaled products, from the weights `p` and dp = dout . v."""
-    return p * cap_slope * (gained(dropped(dp, shaping, query, key), shaping) - delta)
+    return p * cap_slope * (dropped(dp, shaping, query, key) - delta)
 
 
 @triton.jit
-def finished(
-    m: tl.tensor, l: tl.tensor, shaping: Shaping, sinks: tl.tensor, head: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def finished(m: tl.tensor, l: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The natural log-sum-exp, and the factor that turns the state's sum of values into the output."""
     share = 1.0
     if sinks is not None:
@@ -151,7 +140,7 @@ def finished(
         m, l = top, l * share + tl.exp2(sink - top)
     empty = l == 0
     l = tl.where(empty, 1.0, l)
-    return tl.where(empty, float("-inf"), (m + tl.log2(l)) / LOG2_E), gained(share / l, shaping)
+    return tl.where(empty, float("-inf"), (m + tl.log2(l)) / LOG2_E), share / l
 
 
 @triton.jit

@@ -1,11 +1,13 @@
 """Dropout's mask: what it depends on, and its statistics."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import ringflash
 from tests.calls import kept_weights
-from tests.reference import BACKENDS, DEVICE, HALF, inputs
+from tests.reference import BACKENDS, DEVICE, HALF, differentiate, inputs
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -50,3 +52,12 @@ def test_without_a_seed_it_follows_torchs_generator():
     torch.manual_seed(1)
     assert torch.equal(ringflash.attention(q, k, v, dropout=0.5), first)
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_query_with_one_key_gets_no_gradient(backend):
+    """With the factor rounded into the output that backward reads, this would be rounding noise."""
+    tensors = inputs(200, dims=(128, 128))
+    attend = partial(ringflash.attention, window=1, dropout=0.3, seed=0, return_lse=True, backend=backend)
+    results = differentiate(attend, *tensors)
+    assert results["dv"].abs().max() > 1 and results["dq"].abs().max() < 1e-4

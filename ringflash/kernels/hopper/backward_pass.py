@@ -35,7 +35,7 @@ from ringflash.kernels.hopper.pipeline import (
 )
 from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.portable.backward_pass import add_dq
-from ringflash.kernels.scores import Shaping, gained
+from ringflash.kernels.scores import Shaping
 from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
 
 
@@ -188,11 +188,11 @@ def _differentiate(
     if channels.k.shape[3] == 128:
         dk, dv = narrow_sweep(job, channels, shaping, WITH_DQ, HALF)
         _add(sums.dk, dk * job.scale, job, 64 * HALF, 0, DIM)
-        _add(sums.dv, gained(dv, shaping), job, 64 * HALF, 0, VALUE_DIM)
+        _add(sums.dv, dv, job, 64 * HALF, 0, VALUE_DIM)
     else:
         dk, dv = wide_sweep(job, channels, shaping, WITH_DQ, HALF)
         _add(sums.dk, dk * job.scale, job, 0, dk.shape[1] * HALF, DIM)
-        _add(sums.dv, gained(dv, shaping), job, 0, dv.shape[1] * HALF, VALUE_DIM)
+        _add(sums.dv, dv, job, 0, dv.shape[1] * HALF, VALUE_DIM)
 
 
 @gluon.jit

@@ -230,7 +230,7 @@ def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF
         if HOLDS:
             wanted = _settle(overflowed.slice(64 * HALF, 64), l, attempt, member)
         if job.finish > 0:
-            store_result(memory, own, m, l, o, shaping, VALUE_DIM)
+            store_result(memory, own, m, l, o, VALUE_DIM)
         else:
             store_state(memory, own, m, l, o, wanted, VALUE_DIM)
     if HALF == 0:

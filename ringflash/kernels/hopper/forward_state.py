@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ringflash.kernels.hopper.pipeline import by_row, column_numbers, row_numbers, zeros
-from ringflash.kernels.scores import LOWEST, Shaping, finished
+from ringflash.kernels.scores import LOWEST, finished
 
 
 class Memory(NamedTuple):
@@ -72,9 +72,9 @@ def store_state(
 
 @gluon.jit
 def store_result(
-    memory: Memory, own: Tile, m: gl.tensor, l: gl.tensor, o: gl.tensor, shaping: Shaping, DIM: gl.constexpr
+    memory: Memory, own: Tile, m: gl.tensor, l: gl.tensor, o: gl.tensor, DIM: gl.constexpr
 ) -> None:
-    lse, factor = finished(m, l, shaping, memory.sinks, own.head)
+    lse, factor = finished(m, l, memory.sinks, own.head)
     rows = own.first + gl.arange(0, 64, m.type.layout)
     gl.store(memory.lse + batch_head_of(own) * own.n_queries + rows, lse, rows < own.n_queries)
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])

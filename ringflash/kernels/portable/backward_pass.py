@@ -22,7 +22,6 @@ from ringflash.kernels.portable.tiles import (
 from ringflash.kernels.scores import (
     Shaping,
     dropped,
-    gained,
     key_tokens,
     logits,
     query_tokens,
@@ -220,4 +219,4 @@ def dkdv_kernel(
     at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, DIM)
     tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
     at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, VALUE_DIM)
-    tl.atomic_add(DV + at, gained(dv, shaping), exists, sem="relaxed")
+    tl.atomic_add(DV + at, dv, exists, sem="relaxed")

@@ -134,7 +134,7 @@ def forward_kernel(
 
     at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
     if finish:
-        lse, factor = finished(m, l, shaping, sinks, head)
+        lse, factor = finished(m, l, sinks, head)
         tl.store(result.lse + row_at, lse, live)
         tl.store(result.out + at, o * factor[:, None], exists)
     else:
