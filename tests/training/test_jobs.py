@@ -121,7 +121,11 @@ def test_two_nodes_carry_on_from_the_last_checkpoint_after_a_rank_is_killed(tmp_
         "--rdzv-conf=is_host=0",
         "--local-addr=127.0.0.1",
     ]
-    nodes = [start(*command, torchrun=place, WANDB_MODE="disabled") for _ in range(2)]
+    variables = {"WANDB_MODE": "disabled", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    # NCCL lets two ranks have one GPU only if it takes their nodes for different hosts.
+    nodes = [
+        start(*command, torchrun=place, NCCL_HOSTID=host, NCCL_NVLS_ENABLE="0", **variables) for host in "ab"
+    ]
     wait_for(lambda: steps_logged(tmp_path) >= 5, nodes[0])
     psutil.Process(nodes[1].pid).children()[0].kill()
     assert "Resuming from" in "".join(map(output_of, nodes))
