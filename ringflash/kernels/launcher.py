@@ -1,6 +1,7 @@
 """Launching a kernel again, without Triton's search for its compiled form."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -21,19 +22,16 @@ class Launcher:
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self._kernel, self._options = kernel, options
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        # For each recent kind of launch, a list that gets its compiled kernel.
+        self._compiled: Callable[..., list[Any]] = functools.lru_cache(_MOST_KEPT)(lambda *kind: [])
 
     def __call__(self, programs: int, *arguments: Any) -> None:
         if not _can_relaunch():
             self._kernel[(programs,)](*arguments, **self._options)
-            return
-        key = (current_device(), _kinds(arguments))
-        if (compiled := self._compiled.get(key)) is not None:
-            compiled[programs, 1, 1](*arguments)
-            return
-        if len(self._compiled) >= _MOST_KEPT:
-            self._compiled.clear()
-        self._compiled[key] = self._kernel[(programs,)](*arguments, **self._options)
+        elif compiled := self._compiled(current_device(), _kinds(arguments)):
+            compiled[0][programs, 1, 1](*arguments)
+        elif (found := self._kernel[(programs,)](*arguments, **self._options)) is not None:
+            compiled.append(found)
 
 
 @functools.cache

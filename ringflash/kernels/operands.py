@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ringflash.kernels.contract import Keys, Queries, Result, State
@@ -18,27 +17,17 @@ class Aligned(NamedTuple):
 
 
 def aligned(x: Tensor) -> Aligned:
-    """`x` itself if it can be, or else a copy."""
-    unit = 16 // x.element_size()
-    if x.data_ptr() % 16 == 0 and (geometry := _heads_first(x.shape, x.stride(), unit)):
-        return Aligned(x, *geometry)
-    dim = x.shape[3]
-    if x.shape[2] * (dim + unit) >= 2**23:
-        raise ValueError(f"{x.shape[2]:,} heads of size {dim} are more than the kernels can address.")
-    return aligned(x.new_empty(*x.shape[:3], dim + -dim % unit)[..., :dim].copy_(x))
-
-
-@functools.lru_cache(maxsize=1024)
-def _heads_first(
-    shape: torch.Size, strides: tuple[int, ...], unit: int
-) -> tuple[tuple[int, ...], ...] | None:
-    """None unless the strides are whole units, and a tile's offsets fit in 32 bits."""
+    """`x` itself if it can be, or else a copy. A tile's offsets must also fit in 32 bits."""
+    (batch, tokens, heads, dim), (row, token, head, column) = x.shape, x.stride()
     # An axis of length 1 may carry any stride.
-    batch, heads, tokens = (strides[axis] if shape[axis] > 1 else 16 for axis in (0, 2, 1))
-    whole = all(step > 0 and step % unit == 0 for step in (batch, heads, tokens))
-    if not whole or (strides[3] != 1 and shape[3] > 1) or tokens >= 2**23:
-        return None
-    return (shape[0], shape[2], shape[1], shape[3]), (batch, heads, tokens, 1)
+    row, token, head = row if batch > 1 else 16, token if tokens > 1 else 16, head if heads > 1 else 16
+    unit = 16 // x.element_size()
+    whole = row and head and token and (row | head | token) % unit == 0 and x.data_ptr() % 16 == 0
+    if whole and (column == 1 or dim <= 1) and token < 2**23:
+        return Aligned(x, (batch, heads, tokens, dim), (row, head, token, 1))
+    if heads * (dim + unit) >= 2**23:
+        raise ValueError(f"{heads:,} heads of size {dim} are more than the kernels can address.")
+    return aligned(x.new_empty(batch, tokens, heads, dim + -dim % unit)[..., :dim].copy_(x))
 
 
 @functools.cache

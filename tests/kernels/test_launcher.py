@@ -1,13 +1,19 @@
-"""A launch reuses a compiled kernel only if Triton would have chosen the same one."""
+"""A launch's shortcuts give what Triton would have, and hold no more memory as lengths change."""
 
+import gc
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ringflash.kernels import launcher
+from ringflash.kernels import hopper, launcher
+from ringflash.kernels.hopper import backward_pass, forward_pass, pipeline
+from ringflash.kernels.portable import rows
+from tests.kernels import offline
 from tests.reference import DEVICE
 
 MEMORY = torch.zeros(64)
@@ -75,3 +81,38 @@ def test_a_real_kernel_follows_its_arguments():
         source, target = torch.randn(2, 4096).to(DEVICE, dtype)
         launch(1, source[offset:], target, step, 1024)
         assert torch.equal(target[:1024], source[offset::step][:1024])
+
+
+class Idle:
+    def __getitem__(self, grid):
+        return lambda *arguments, **options: self
+
+
+def test_new_lengths_leave_nothing_behind(monkeypatch):
+    monkeypatch.setattr(launcher, "_can_relaunch", lambda: True)
+    monkeypatch.setattr(launcher, "current_device", lambda: 0)
+    for launch in (
+        forward_pass._launch,
+        backward_pass._launch,
+        rows._launch_row_stats,
+        rows._launch_rounding,
+    ):
+        for name, value in vars(launcher.Launcher(Idle())).items():
+            monkeypatch.setattr(launch, name, value)
+    blocks = []
+    for lengths in (range(300, 400), range(400, 800)):
+        for tokens in lengths:
+            offline.launch(hopper, "64", tokens)
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 400  # One object for each length would reach it.
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
+def test_a_descriptor_equals_one_that_triton_makes_and_checks(dtype):
+    whole = torch.zeros(3, 70, 4, 64, dtype=dtype)
+    for x in (whole, whole[:, :33, 1:3], whole[1:].transpose(0, 2), whole[:2, :, :, :48]):
+        ours, wanted = pipeline.tiles_of(x, 64), x.transpose(1, 2)
+        shape, strides = list(wanted.shape), list(wanted.stride())
+        theirs = vars(TensorDescriptor(x, shape, strides, [1, 1, 64, 64], ours.layout))
+        assert ours.base is x and vars(ours) | {"base": None} == theirs | {"base": None}

@@ -1,7 +1,6 @@
 """The parts of Gluon that are private or differ between Triton versions."""
 
 import functools
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -40,18 +39,19 @@ def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
 
 
 def described(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> TensorDescriptor:
-    """A descriptor of aligned memory. Triton's checks are slow, so each shape has them once."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__ = {**_checked_fields(base.dtype, shape, strides, block), "base": base}
+    """A descriptor of memory that is aligned and not empty, without Triton's slow checks of that."""
+    descriptor, fields = object.__new__(TensorDescriptor), _block_fields(base.dtype, block)
+    descriptor.__dict__ = {**fields, "base": base, "shape": list(shape), "strides": list(strides)}
     return descriptor
 
 
-@functools.lru_cache(maxsize=1024)
-def _checked_fields(dtype: torch.dtype, shape: Sizes, strides: Sizes, block: Sizes) -> dict[str, Any]:
+@functools.cache
+def _block_fields(dtype: torch.dtype, block: Sizes) -> dict[str, Any]:
+    """Those of a tensor that is one block."""
     layout = (
         gl.NVMMASharedLayout(0, 32, rank=1)
         if len(block) == 1
         else gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
     )
-    stand_in = SimpleNamespace(dtype=dtype, data_ptr=lambda: 0)
-    return vars(TensorDescriptor(stand_in, list(shape), list(strides), list(block), layout))
+    whole = torch.empty(block, dtype=dtype, device="meta")
+    return vars(TensorDescriptor.from_tensor(whole, list(block), layout))
