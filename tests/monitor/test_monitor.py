@@ -150,11 +150,14 @@ def memory_over_500_steps():
         torch.bfloat16 if GPU else torch.float32
     )
     optimizer, held = torch.optim.SGD(model.parameters(), 1e-3), []
+    # PyTorch and cuBLAS have kernels for a few rows alone, and take up to 100 MB to load one on first use.
+    tiny = [[length] for length in range(2, 18)]
+    changing = [
+        torch.randint(2, 80, (1 + step % 5,), generator=torch.Generator().manual_seed(step)).tolist()
+        for step in range(500)
+    ]
     with Monitor(ring, model, console=False) as monitor:
-        for step in range(500):
-            lengths = torch.randint(
-                2, 80, (1 + step % 5,), generator=torch.Generator().manual_seed(step)
-            ).tolist()
+        for step, lengths in enumerate(tiny + changing, start=-len(tiny)):
             loss = model(**ring.shard(packed(documents(*lengths)))).loss
             loss.backward()
             optimizer.step()
