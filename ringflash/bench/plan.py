@@ -24,7 +24,7 @@ from ringflash.ring.plan import Planner
 LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
 
 # TFLOP/s on an H200, forward and backward, by whether documents are packed: see docs/performance.md.
-_ATTENTION_RATES = {False: (710.0, 574.0), True: (648.0, 504.0)}
+_ATTENTION_RATES = {False: (715.0, 600.0), True: (657.0, 545.0)}
 _GIB = 1 << 30
 _MOST_ROWS = 16
 _LIMITS = {"tokens": 1 << 24, "gpus": 2048, "samples": 100}
