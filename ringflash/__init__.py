@@ -1,10 +1,10 @@
 """Exact attention for training at 32K to 1M tokens."""
 
 from ringflash.compat import flash_attn_func
+from ringflash.decode import Cache, Rotary, decode
 from ringflash.functional import attention, merge
-from ringflash.kernels.decode import Cache, Rotary, decode
+from ringflash.masks.spans import Spans
 from ringflash.ring import Layout, Ring, RingFaultError, RingMismatchError
-from ringflash.spans import Spans
 
 __all__ = [
     "Cache",

@@ -10,9 +10,9 @@ from torch import Tensor
 from ringflash.checks import checked_softcap, flag, real_number, whole_number
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.kernels.contract import DTYPES
+from ringflash.masks.spans import Spans, is_integer_tensor
 from ringflash.ops import Call, attend
 from ringflash.ring import Layout
-from ringflash.spans import Spans, is_integer_tensor
 
 
 def attention(

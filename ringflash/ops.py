@@ -20,9 +20,9 @@ from torch.autograd.function import once_differentiable
 from ringflash import timing
 from ringflash.handles import host_operator, lookup
 from ringflash.kernels import choose_backend
-from ringflash.kernels.contract import Backend, Plan, Result, Scoring
+from ringflash.kernels.contract import AttentionParams, Backend, Plan, Result
 from ringflash.kernels.local import local_plan
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 
 
 class Call(NamedTuple):
@@ -47,11 +47,13 @@ class Call(NamedTuple):
     deterministic: bool
     backend: str | None
 
-    def resolve(self) -> tuple[Plan, Scoring, Backend]:
+    def resolve(self) -> tuple[Plan, AttentionParams, Backend]:
         documents = None if self.documents is None else tuple(map(tuple, self.documents.tolist()))
-        mask = Mask(self.causal, self.window, documents, None if self.spans is None else lookup(self.spans))
+        mask = MaskSpec(
+            self.causal, self.window, documents, None if self.spans is None else lookup(self.spans)
+        )
         deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
-        scoring = Scoring(
+        params = AttentionParams(
             self.scale,
             self.softcap,
             self.slopes,
@@ -63,9 +65,9 @@ class Call(NamedTuple):
         )
         backend = choose_backend(self.q, self.v, self.backend, self.fp8)
         if self.layout is None:
-            return local_plan(mask, self.q, self.k), scoring, backend
-        chosen = scoring._replace(seed=None) if self.seed_is_drawn else scoring  # what ranks must agree on
-        return lookup(self.layout).plan(mask, self.q, self.k, self.v, chosen), scoring, backend
+            return local_plan(mask, self.q, self.k), params, backend
+        chosen = params._replace(seed=None) if self.seed_is_drawn else params  # what ranks must agree on
+        return lookup(self.layout).plan(mask, self.q, self.k, self.v, chosen), params, backend
 
 
 _SEED = Call._fields.index("seed")
@@ -111,12 +113,12 @@ def _traced() -> bool:
 
 def _forward_pass(call: Call) -> list[Tensor]:
     with torch.cuda.device_of(call.q):
-        plan, scoring, backend = call.resolve()
+        plan, params, backend = call.resolve()
         with timing.timed(timing.FORWARD, (call, plan, backend)):
             if call.seed is None:
-                return list(plan.forward(call.q, call.k, call.v, scoring, backend))
+                return list(plan.forward(call.q, call.k, call.v, params, backend))
             seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
-            return [*plan.forward(call.q, call.k, call.v, scoring._replace(seed=seed), backend), seed.clone()]
+            return [*plan.forward(call.q, call.k, call.v, params._replace(seed=seed), backend), seed.clone()]
 
 
 def _forward(call: Call) -> list[Tensor]:
@@ -129,9 +131,9 @@ def _forward(call: Call) -> list[Tensor]:
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
     with torch.cuda.device_of(call.q):
-        plan, scoring, backend = call.resolve()
+        plan, params, backend = call.resolve()
         with timing.timed(timing.BACKWARD, (call, plan, backend)):
-            gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, scoring, backend)
+            gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, params, backend)
     return [x for x in gradients if x is not None]
 
 

@@ -113,7 +113,7 @@ def check(call, backend, run=None):
     inputs = reference.inputs(call.queries, call.keys, **shape)
     random = partial(torch.rand, generator=torch.Generator().manual_seed(call.seed))
     dlse = random(call.batch, heads, call.queries).to(DEVICE) if call.with_dlse else None
-    scoring = {
+    params = {
         "scale": call.scale,
         "softcap": 4.0 if "softcap" in chosen else None,
         "alibi_slopes": random(call.batch, heads).to(DEVICE) / 8 if "alibi" in chosen else None,
@@ -122,10 +122,10 @@ def check(call, backend, run=None):
     dropout = {"dropout": 0.3, "seed": call.seed} if "dropout" in chosen else {}
     run = run or partial(reference.differentiate, partial(ringflash.attention, return_lse=True))
     options = {"deterministic": "deterministic" in chosen, "backend": backend, **mask_options(call.mask)}
-    results = run(*inputs, dlse, **scoring, **dropout, **options)
+    results = run(*inputs, dlse, **params, **dropout, **options)
     kept = kept_weights(call.batch, heads, call.queries, call.keys, **dropout) if dropout else None
     seen = reference.visible(call.queries, call.keys, **call.mask)
-    reference.assert_matches(results, *inputs, seen, dlse, kept=kept, **scoring)
+    reference.assert_matches(results, *inputs, seen, dlse, kept=kept, **params)
 
 
 def takes(backend, kind):

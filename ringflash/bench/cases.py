@@ -11,7 +11,7 @@ from torch import Tensor
 from ringflash import textfiles
 from ringflash.bench.documents import log_normal_documents
 from ringflash.kernels import BACKENDS
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 
 _SWITCHES = (
     "full",
@@ -68,10 +68,10 @@ class Case:
         return Case(text, batch, tokens, heads, dims, window, seed, frozenset(given).intersection(_SWITCHES))
 
     @cached_property
-    def mask(self) -> Mask:
+    def mask(self) -> MaskSpec:
         seed = self.documents
         documents = None if seed is None else (tuple(log_normal_documents(self.tokens, seed)),)
-        return Mask("full" not in self.switches, self.window, documents)
+        return MaskSpec("full" not in self.switches, self.window, documents)
 
     @cached_property
     def spans(self) -> tuple[Tensor, Tensor]:

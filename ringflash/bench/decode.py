@@ -15,9 +15,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ringflash.bench.race import Run, check_seconds, graphed, race
 from ringflash.bench.report import Figure, ReportOptions, report
-from ringflash.kernels.decode import Cache, decode
-from ringflash.kernels.decode.call import has_fp8
-from ringflash.kernels.decode.step import FP8, FP8_MAX
+from ringflash.decode import Cache, decode
+from ringflash.decode.call import has_fp8
+from ringflash.decode.step import FP8, FP8_MAX
 
 PAGE = 16
 CALLS_PER_GRAPH = 8  # at least; they hide the cost of launching the graph

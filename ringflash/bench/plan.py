@@ -16,7 +16,7 @@ from ringflash.bench.documents import log_normal_documents
 from ringflash.bench.links import Unplugged
 from ringflash.bench.projection import Machines, Model, Projection, project
 from ringflash.bench.report import check_plot
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 from ringflash.ring.balance import Hints
 from ringflash.ring.placement import place
 from ringflash.ring.plan import Planner
@@ -161,7 +161,7 @@ def _planning_seconds(choice: Choice, options: Options) -> float:
         start = time.perf_counter()
         placement = place(options.tokens, choice.size, lengths, options.strategy, *hints, choice.team)
         Planner(Unplugged(choice.size, 0), placement, {}).route(
-            Mask(*hints, (tuple(lengths),)), torch.device("cpu")
+            MaskSpec(*hints, (tuple(lengths),)), torch.device("cpu")
         )
         seconds.append(time.perf_counter() - start)
     return statistics.fmean(seconds)

@@ -20,13 +20,13 @@ from ringflash.bench.peers import Attend
 from ringflash.bench.race import Run, race
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.functional import attention
+from ringflash.masks.spans import Spans
 from ringflash.monitor import peers
 from ringflash.ring import Layout, Ring
 from ringflash.ring.balance import Hints
 from ringflash.ring.link import Link
 from ringflash.ring.placement import Placement, place
 from ringflash.ring.work import pairs_by_rank
-from ringflash.spans import Spans
 
 CASES = ("256K", "256K,documents")
 

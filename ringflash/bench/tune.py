@@ -20,9 +20,9 @@ from ringflash.bench import decode, kernels, peers
 from ringflash.bench.cases import Case
 from ringflash.bench.race import Run, check_seconds, race
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.decode import portable as decoding
 from ringflash.functional import attention
 from ringflash.kernels import BACKENDS, refusal, tuning
-from ringflash.kernels.decode import portable as decoding
 from ringflash.kernels.portable import tiles as portable
 from ringflash.kernels.target import interpreting
 

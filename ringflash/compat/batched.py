@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ringflash.compat.options import Options, check_shape
+from ringflash.decode import Cache, decode
 from ringflash.functional import attention
-from ringflash.kernels.decode import Cache, decode
 
 FEW_QUERIES = 16
 
@@ -15,8 +15,8 @@ def attend_batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[T
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_shape(name, x, "batch", "tokens", "heads", "dim")
     if _is_decoding(q, k, v, options):
-        scoring = {**options.scoring(), "alibi_slopes": options.alibi_slopes}
-        return decode(q, Cache(k, v), window=options.reach.window(), return_lse=True, **scoring)
+        params = {**options.params(), "alibi_slopes": options.alibi_slopes}
+        return decode(q, Cache(k, v), window=options.reach.window(), return_lse=True, **params)
     return attention(q, k, v, **options.reach.mask(q.shape[1], k.shape[1]), **options.keywords())
 
 

@@ -12,7 +12,7 @@ from ringflash.checks import whole_number
 from ringflash.compat.batched import attend_batched
 from ringflash.compat.options import Options, Reach, check_shape, unpacked
 from ringflash.compat.varlen import attend_paged, attend_varlen
-from ringflash.kernels.decode import Cache, Rotary, decode
+from ringflash.decode import Cache, Rotary, decode
 
 
 def flash_attn_func(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringflash.checks import whole_number
-from ringflash.spans import Spans, is_integer_tensor
+from ringflash.masks.spans import Spans, is_integer_tensor
 
 Lengths = tuple[int, ...]
 T = TypeVar("T")
@@ -78,14 +78,14 @@ class Options(NamedTuple):
     def reach(self) -> Reach:
         return Reach.of(self.causal, self.window_size)
 
-    def scoring(self) -> dict[str, Any]:
+    def params(self) -> dict[str, Any]:
         """What `attention` and `decode` both take, but for the mask and ALiBi."""
         return {"scale": self.softmax_scale, "softcap": self.softcap or None}
 
     def keywords(self) -> dict[str, Any]:
         """`attention`'s options, but for the mask."""
         training = {"dropout": self.dropout_p, "deterministic": bool(self.deterministic)}
-        return {**self.scoring(), **training, "alibi_slopes": self.alibi_slopes, "return_lse": True}
+        return {**self.params(), **training, "alibi_slopes": self.alibi_slopes, "return_lse": True}
 
     def answer(self, out: Tensor, lse: Tensor) -> Any:
         return (out, lse, None) if self.return_attn_probs else out

@@ -11,7 +11,7 @@ from ringflash.compat.batched import attend_batched
 from ringflash.compat.options import Options
 from ringflash.functional import attention
 from ringflash.kernels.contract import DTYPES
-from ringflash.spans import Spans
+from ringflash.masks.spans import Spans
 
 
 def scaled_dot_product_attention(

@@ -17,10 +17,10 @@ from ringflash.compat.options import (
     packed_spans,
     uncompiled,
 )
+from ringflash.decode import Cache
+from ringflash.decode.packed import decode_groups, groups_of
 from ringflash.functional import attention
-from ringflash.kernels.decode import Cache
-from ringflash.kernels.decode.packed import decode_groups, groups_of
-from ringflash.spans import Spans
+from ringflash.masks.spans import Spans
 
 
 def attend_varlen(
@@ -60,7 +60,7 @@ def attend_paged(
     lse = q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.float32)
     for tokens, some_out, some_lse in decode_groups(
         q, cache, key_offsets.to(q.device).diff(), groups_of(queries, keys), options.alibi_slopes,
-        window=options.reach.window(), **options.scoring(),
+        window=options.reach.window(), **options.params(),
     ):  # fmt: skip
         out[tokens], lse[:, tokens] = some_out, some_lse.transpose(0, 1).flatten(1)
     return out, lse

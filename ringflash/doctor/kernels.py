@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ringflash.decode import Cache, decode
 from ringflash.functional import attention
 from ringflash.kernels import BACKENDS, refusal
-from ringflash.kernels.decode import Cache, decode
 from ringflash.ring import Ring
 
 _DOCUMENTS = [77, 224]  # Neither ends where a tile does.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ringflash.kernels import tuning
-from ringflash.kernels.contract import Backend, Scoring
+from ringflash.kernels.contract import AttentionParams, Backend
 from ringflash.kernels.local import LocalPlan
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 
 BACKENDS = ("hopper", "portable", "eager")  # fastest first
 RUN_ON_HOPPER = ("3.6.0",)  # the Triton versions under which the `hopper` kernels have passed their tests
@@ -104,12 +104,12 @@ def _trial(
         torch.randn(1, tokens, *shape, generator=generator, device=device, dtype=dtype)
         for shape in ((4, dim), (2, dim), (2, value_dim), (4, value_dim))
     )
-    plan, scoring = (
-        LocalPlan(Mask(True, documents=((70, 531),)), 1, tokens, tokens, device),
-        Scoring(dim**-0.5),
+    plan, params = (
+        LocalPlan(MaskSpec(True, documents=((70, 531),)), 1, tokens, tokens, device),
+        AttentionParams(dim**-0.5),
     )
-    result = plan.forward(q, k, v, scoring, backend)
-    return [x.float() for x in (*result, *plan.backward(q, k, v, result, dout, None, scoring, backend)[:3])]
+    result = plan.forward(q, k, v, params, backend)
+    return [x.float() for x in (*result, *plan.backward(q, k, v, result, dout, None, params, backend)[:3])]
 
 
 def _summary(error: Exception) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ringflash.masks import BlockMask
+from ringflash.masks.spec import BlockMask
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LOG2_E = math.log2(math.e)
@@ -18,7 +18,7 @@ LOWEST = -1e30  # the maximum of no scores: finite, so that a row without keys g
 LARGEST_TILE = 128  # positions, codes and stats are padded so that kernels can read whole tiles
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How a call turns q . k into weights, in this order."""
 
     scale: float
@@ -95,7 +95,12 @@ class Backend(Protocol):
         """Why these inputs cannot run here, if they cannot."""
 
     def forward(
-        self, queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+        self,
+        queries: Queries,
+        keys: Keys,
+        params: AttentionParams,
+        before: State | None,
+        after: State | Result,
     ) -> None:
         """Fold the keys into `before` (None: no keys yet). `after` is that same state, or the result."""
 
@@ -106,7 +111,13 @@ class Backend(Protocol):
         """
 
     def backward(
-        self, queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+        self,
+        queries: Queries,
+        keys: Keys,
+        params: AttentionParams,
+        dout: Tensor,
+        stats: Tensor,
+        sums: Gradients,
     ) -> None:
         """Add this block's share to the gradients."""
 
@@ -123,7 +134,9 @@ class Plan(Protocol):
     def shared_seed(self, seed: Tensor) -> Tensor:
         """The dropout seed to use, given the one that this process drew."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result: ...
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend
+    ) -> Result: ...
 
     def backward(
         self,
@@ -133,7 +146,7 @@ class Plan(Protocol):
         result: Result,
         dout: Tensor,
         dlse: Tensor | None,
-        scoring: Scoring,
+        params: AttentionParams,
         backend: Backend,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Contiguous dq, dk and dv in the inputs' dtype, and the fp32 gradient of the sinks, if any."""

@@ -11,11 +11,11 @@ from ringflash.kernels import dropout
 from ringflash.kernels.contract import (
     LOG2_E,
     LOWEST,
+    AttentionParams,
     Gradients,
     Keys,
     Queries,
     Result,
-    Scoring,
     State,
     new_stats,
 )
@@ -34,14 +34,14 @@ def refusal(q: Tensor, v: Tensor) -> str | None:
 
 
 def forward(
-    queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+    queries: Queries, keys: Keys, params: AttentionParams, before: State | None, after: State | Result
 ) -> None:
     state = before or clear(after if isinstance(after, State) else new_state(after))
     with torch.autocast(queries.q.device.type, enabled=False):
         for tile in _tiles(keys):
-            _fold(queries, keys, scoring, tile, state)
+            _fold(queries, keys, params, tile, state)
     if isinstance(after, Result):
-        finish(state, scoring, after)
+        finish(state, params, after)
 
 
 def new_state(result: Result) -> State:
@@ -53,11 +53,11 @@ def clear(state: State) -> State:
     return State(state.m.fill_(LOWEST), state.l.zero_(), state.o.zero_())
 
 
-def finish(state: State, scoring: Scoring, result: Result) -> None:
+def finish(state: State, params: AttentionParams, result: Result) -> None:
     """Add the sinks, divide by the sum of the weights, and round."""
     m, l, share = state.m, state.l, torch.ones_like(state.l)
-    if scoring.sinks is not None:
-        sink = scoring.sinks[:, None] * LOG2_E
+    if params.sinks is not None:
+        sink = params.sinks[:, None] * LOG2_E
         m = torch.maximum(m, sink)
         share = torch.exp2(state.m - m)
         l = l * share + torch.exp2(sink - m)
@@ -81,11 +81,11 @@ def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
 
 
 def backward(
-    queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+    queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
     with torch.autocast(dout.device.type, enabled=False):
         for tile in _tiles(keys):
-            _differentiate(queries, keys, scoring, tile, dout, stats, sums)
+            _differentiate(queries, keys, params, tile, dout, stats, sums)
 
 
 def _tiles(keys: Keys) -> Iterator[_Tile]:
@@ -100,48 +100,56 @@ def _tiles(keys: Keys) -> Iterator[_Tile]:
             yield _Tile(rows, slice(key, end), masked=key < all_lo or end > all_hi)
 
 
-def _fold(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile, state: State) -> None:
-    s, _ = _scores(queries, keys, scoring, tile)
+def _fold(queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile, state: State) -> None:
+    s, _ = _scores(queries, keys, params, tile)
     m, l, o = state.m[..., tile.rows], state.l[..., tile.rows], state.o[:, tile.rows].transpose(1, 2)
     m_new = torch.maximum(m, s.amax(3))
     decay, p = torch.exp2(m - m_new), s.sub_(m_new[..., None]).exp2_()
     m.copy_(m_new)
     l.mul_(decay).add_(p.sum(3))
-    p = _drop(p, queries, keys, scoring, tile)
+    p = _drop(p, queries, keys, params, tile)
     o.mul_(decay[..., None]).add_(_by_group(p, _heads_first(keys.v, tile.columns)))
 
 
 def _differentiate(
-    queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile, dout: Tensor, stats: Tensor, sums: Gradients
+    queries: Queries,
+    keys: Keys,
+    params: AttentionParams,
+    tile: _Tile,
+    dout: Tensor,
+    stats: Tensor,
+    sums: Gradients,
 ) -> None:
     q, do = _heads_first(queries.q, tile.rows), _heads_first(dout, tile.rows)
     k, v = _heads_first(keys.k, tile.columns), _heads_first(keys.v, tile.columns)
     lse, delta = stats[..., tile.rows, None].unbind(2)
-    s, cap_slope = _scores(queries, keys, scoring, tile)
+    s, cap_slope = _scores(queries, keys, params, tile)
     p = s.sub_(lse).exp2_()
-    ds = _drop(_by_group(do, v.mT), queries, keys, scoring, tile).sub_(delta).mul_(p)
+    ds = _drop(_by_group(do, v.mT), queries, keys, params, tile).sub_(delta).mul_(p)
     if cap_slope is not None:
         ds *= cap_slope
-    p, kv_heads = _drop(p, queries, keys, scoring, tile), k.shape[1]
+    p, kv_heads = _drop(p, queries, keys, params, tile), k.shape[1]
     dk, dv = ((a.mT @ b).unflatten(1, (kv_heads, -1)).sum(2) for a, b in ((ds, q), (p, do)))
     sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
-    sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=scoring.scale)
+    sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=params.scale)
     sums.dv[:, tile.columns].add_(dv.transpose(1, 2))
 
 
-def _scores(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> tuple[Tensor, Tensor | None]:
+def _scores(
+    queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile
+) -> tuple[Tensor, Tensor | None]:
     """Masked scores, (batch, heads, rows, columns), and the softcap's derivative at them."""
     s = _by_group(_heads_first(queries.q, tile.rows), _heads_first(keys.k, tile.columns).mT)
     cap_slope = None
-    if scoring.softcap is None:
-        s *= scoring.scale * LOG2_E
+    if params.softcap is None:
+        s *= params.scale * LOG2_E
     else:
-        s = s.mul_(scoring.scale / scoring.softcap).tanh_()
+        s = s.mul_(params.scale / params.softcap).tanh_()
         cap_slope = 1 - s * s
-        s *= scoring.softcap * LOG2_E
-    if scoring.slopes is not None and queries.positions is not None and keys.positions is not None:
+        s *= params.softcap * LOG2_E
+    if params.slopes is not None and queries.positions is not None and keys.positions is not None:
         distance = (queries.positions[tile.rows, None] - keys.positions[tile.columns]).abs()
-        s -= scoring.slopes[..., None, None] * LOG2_E * distance
+        s -= params.slopes[..., None, None] * LOG2_E * distance
     if tile.masked:
         key = torch.arange(tile.columns.start, tile.columns.stop, device=s.device)
         lo, hi = keys.mask.by_query[:, :, None, tile.rows, None].unbind(1)
@@ -149,12 +157,10 @@ def _scores(queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> tupl
     return s, cap_slope
 
 
-def _drop(x: Tensor, queries: Queries, keys: Keys, scoring: Scoring, tile: _Tile) -> Tensor:
+def _drop(x: Tensor, queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile) -> Tensor:
     if queries.codes is None or keys.codes is None:
         return x
-    kept = queries.codes[..., tile.rows, None] * keys.codes[tile.columns] >= dropout.threshold(
-        scoring.dropout
-    )
+    kept = queries.codes[..., tile.rows, None] * keys.codes[tile.columns] >= dropout.threshold(params.dropout)
     return torch.where(kept, x, 0.0)
 
 

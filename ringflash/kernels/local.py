@@ -5,13 +5,13 @@ import functools
 import torch
 from torch import Tensor
 
-from ringflash.kernels.contract import Backend, Result, Scoring
+from ringflash.kernels.contract import AttentionParams, Backend, Result
 from ringflash.kernels.passes import Backward, Forward, pack
-from ringflash.masks import Mask, live_tokens, scrub
+from ringflash.masks.spec import MaskSpec, live_tokens, zero_padding
 
 
 class LocalPlan:
-    def __init__(self, mask: Mask, batch: int, queries: int, keys: int, device: torch.device) -> None:
+    def __init__(self, mask: MaskSpec, batch: int, queries: int, keys: int, device: torch.device) -> None:
         mask.check(batch, queries, keys)
         if _capturing(device):
             raise RuntimeError(
@@ -29,10 +29,10 @@ class LocalPlan:
     def shared_seed(self, seed: Tensor) -> Tensor:
         return seed
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
-        q_positions, k_positions = _positions(q, k, scoring)
-        forward = Forward(backend, scrub(q, self._live.queries), v.shape[3], scoring, q_positions)
-        forward.fold(*self._block(k, v, scoring), self._masks, k_positions, last=True)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
+        q_positions, k_positions = _positions(q, k, params)
+        forward = Forward(backend, zero_padding(q, self._live.queries), v.shape[3], params, q_positions)
+        forward.fold(*self._block(k, v, params), self._masks, k_positions, last=True)
         return forward.result()
 
     def backward(
@@ -43,27 +43,27 @@ class LocalPlan:
         result: Result,
         dout: Tensor,
         dlse: Tensor | None,
-        scoring: Scoring,
+        params: AttentionParams,
         backend: Backend,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        q_positions, k_positions = _positions(q, k, scoring)
-        q, dout = scrub(q, self._live.queries), scrub(dout, self._live.queries)
-        backward = Backward(backend, q, result, dout, dlse, scoring, q_positions)
+        q_positions, k_positions = _positions(q, k, params)
+        q, dout = zero_padding(q, self._live.queries), zero_padding(dout, self._live.queries)
+        backward = Backward(backend, q, result, dout, dlse, params, q_positions)
         dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
-        backward.add(*self._block(k, v, scoring), self._masks, k_positions, dk, dv)
+        backward.add(*self._block(k, v, params), self._masks, k_positions, dk, dv)
         dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)
         dq, dsinks = backward.result()
         return dq, dk, dv, dsinks
 
-    def _block(self, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        return pack(scrub(k, self._live.keys), scrub(v, self._live.keys), scoring)
+    def _block(self, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+        return pack(zero_padding(k, self._live.keys), zero_padding(v, self._live.keys), params)
 
 
 _recent = functools.lru_cache(maxsize=32)(LocalPlan)
 _captured: set[LocalPlan] = set()  # a CUDA graph may read these plans' tensors at any time
 
 
-def local_plan(mask: Mask, q: Tensor, k: Tensor) -> LocalPlan:
+def local_plan(mask: MaskSpec, q: Tensor, k: Tensor) -> LocalPlan:
     """The plan for this call, made once and reused by every layer."""
     plan = _recent(mask, q.shape[0], q.shape[1], k.shape[1], q.device)
     if _capturing(q.device):
@@ -75,10 +75,10 @@ def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _positions(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor | None, Tensor | None]:
+def _positions(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[Tensor | None, Tensor | None]:
     """The last query stands where the last key does."""
-    if not scoring.needs_positions:
+    if not params.needs_positions:
         return None, None
     queries, keys = q.shape[1], k.shape[1]
-    scoring.check_length(max(queries, keys))
+    params.check_length(max(queries, keys))
     return torch.arange(keys - queries, keys, device=q.device), torch.arange(keys, device=q.device)

@@ -1,7 +1,7 @@
 """A forward and a backward pass over any number of blocks of keys, on any back end.
 
 `positions` are global, as integer tensors on the device; they may be None unless
-`scoring.needs_positions`. Padding must already be zeroed (`masks.scrub`), in `dout` too.
+`params.needs_positions`. Padding must already be zeroed (`masks.zero_padding`), in `dout` too.
 Keys and values come as `pack` returns them.
 """
 
@@ -19,21 +19,21 @@ from ringflash.kernels.contract import (
     LARGEST_TILE,
     LOG2_E,
     LOWEST,
+    AttentionParams,
     Backend,
     Early,
     Gradients,
     Keys,
     Queries,
     Result,
-    Scoring,
     State,
 )
-from ringflash.masks import BlockMask
+from ringflash.masks.spec import BlockMask
 
 
-def pack(k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def pack(k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
     """Keys and values as they travel: one row a token and head, in FP8 of another dtype and width."""
-    return (_fp8().pack(k, True), _fp8().pack(v, False)) if scoring.fp8 else (k, v)
+    return (_fp8().pack(k, True), _fp8().pack(v, False)) if params.fp8 else (k, v)
 
 
 class Forward:
@@ -48,14 +48,14 @@ class Forward:
         backend: Backend,
         q: Tensor,
         value_dim: int,
-        scoring: Scoring,
+        params: AttentionParams,
         positions: Tensor | None,
         early: Tensor | None = None,
     ) -> None:
         batch, tokens, heads, _ = q.shape
-        self._backend, self._scoring = backend, scoring
-        self._queries = _queries(q, scoring, positions)
-        if scoring.fp8:
+        self._backend, self._params = backend, params
+        self._queries = _queries(q, params, positions)
+        if params.fp8:
             self._queries = self._queries._replace(q=_fp8().pack(q, True))
         lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
         self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
@@ -71,20 +71,20 @@ class Forward:
         if not (k.numel() and self._queries.q.numel()):
             return
         for mask in masks:
-            keys = _keys(k, v, mask, self._scoring, positions)
+            keys = _keys(k, v, mask, self._params, positions)
             if mask.holes is not None:
                 self._fold_around(keys, mask.holes[:, None])
             elif last and mask is masks[-1]:
-                self._backend.forward(self._queries, keys, self._scoring, self._state, self._result)
+                self._backend.forward(self._queries, keys, self._params, self._state, self._result)
                 self._finished = True
             else:
                 after = self._state or eager.new_state(self._result)
-                self._backend.forward(self._queries, keys, self._scoring, self._state, after)
+                self._backend.forward(self._queries, keys, self._params, self._state, after)
                 self._state = after
 
     def result(self) -> Result:
         if not self._finished:
-            eager.finish(self._started(), self._scoring, self._result)
+            eager.finish(self._started(), self._params, self._result)
         return self._result
 
     def _started(self) -> State:
@@ -95,7 +95,7 @@ class Forward:
         """Under a huge maximum every new weight is 0, so the rows that are holes stay as they are."""
         state = self._started()
         lifted = state._replace(m=state.m.masked_fill(holes, -LOWEST))
-        self._backend.forward(self._queries, keys, self._scoring, lifted, lifted)
+        self._backend.forward(self._queries, keys, self._params, lifted, lifted)
         torch.where(holes, state.m, lifted.m, out=state.m)
 
 
@@ -109,13 +109,13 @@ class Backward:
         result: Result,
         dout: Tensor,
         dlse: Tensor | None,
-        scoring: Scoring,
+        params: AttentionParams,
         positions: Tensor | None,
     ) -> None:
-        self._backend, self._scoring, self._dout = backend if q.numel() else eager, scoring, dout
-        if scoring.fp8:  # the gradient is that of what the forward pass computed
+        self._backend, self._params, self._dout = backend if q.numel() else eager, params, dout
+        if params.fp8:  # the gradient is that of what the forward pass computed
             q = _fp8().unpack(_fp8().pack(q, True), q.shape[3], q.dtype, True)
-        self._queries = _queries(q, scoring, positions)
+        self._queries = _queries(q, params, positions)
         self._stats = self._backend.row_stats(result, dout, dlse)
         self._dq = q.new_zeros(q.shape, dtype=torch.float32)
 
@@ -131,7 +131,7 @@ class Backward:
         """Add one block's share to dq, and to its contiguous fp32 `dk` and `dv`."""
         if not (k.numel() and self._dq.numel()):
             return
-        if self._scoring.fp8:
+        if self._params.fp8:
             k = _fp8().unpack(k, dk.shape[3], self._queries.dtype, True)
             v = _fp8().unpack(v, dv.shape[3], self._queries.dtype, False)
         for mask in masks:
@@ -139,36 +139,36 @@ class Backward:
             if mask.holes is not None:
                 stats = stats.clone()
                 stats[:, :, 0, : mask.holes.shape[1]].masked_fill_(mask.holes[:, None], math.inf)
-            keys, sums = _keys(k, v, mask, self._scoring, positions), Gradients(self._dq, dk, dv)
-            self._backend.backward(self._queries, keys, self._scoring, self._dout, stats, sums)
+            keys, sums = _keys(k, v, mask, self._params, positions), Gradients(self._dq, dk, dv)
+            self._backend.backward(self._queries, keys, self._params, self._dout, stats, sums)
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         """dq, rounded, and the fp32 gradient of the sinks."""
-        dq = self._backend.rounded(self._dq, self._scoring.scale, self._queries.dtype)
-        if self._scoring.sinks is None:
+        dq = self._backend.rounded(self._dq, self._params.scale, self._queries.dtype)
+        if self._params.sinks is None:
             return dq, None
         lse, delta = self._stats.unbind(2)
-        return dq, -(torch.exp2(self._scoring.sinks[:, None] * LOG2_E - lse) * delta).sum((0, 2))
+        return dq, -(torch.exp2(self._params.sinks[:, None] * LOG2_E - lse) * delta).sum((0, 2))
 
 
 def _fp8() -> ModuleType:
     return importlib.import_module("ringflash.kernels.fp8")  # it needs Triton
 
 
-def _queries(q: Tensor, scoring: Scoring, positions: Tensor | None) -> Queries:
-    if not scoring.needs_positions:
+def _queries(q: Tensor, params: AttentionParams, positions: Tensor | None) -> Queries:
+    if not params.needs_positions:
         return Queries(q, q.dtype, None, None)
     assert positions is not None
     positions = pad(positions, (0, -len(positions) % LARGEST_TILE))
-    heads = range(scoring.first_head, scoring.first_head + q.shape[2])
-    codes = None if scoring.seed is None else dropout.query_codes(scoring.seed, len(q), heads, positions)
-    return Queries(q, q.dtype, None if scoring.slopes is None else positions.float(), codes)
+    heads = range(params.first_head, params.first_head + q.shape[2])
+    codes = None if params.seed is None else dropout.query_codes(params.seed, len(q), heads, positions)
+    return Queries(q, q.dtype, None if params.slopes is None else positions.float(), codes)
 
 
-def _keys(k: Tensor, v: Tensor, mask: BlockMask, scoring: Scoring, positions: Tensor | None) -> Keys:
-    if not scoring.needs_positions:
+def _keys(k: Tensor, v: Tensor, mask: BlockMask, params: AttentionParams, positions: Tensor | None) -> Keys:
+    if not params.needs_positions:
         return Keys(k, v, mask, None, None)
     assert positions is not None
     positions = pad(positions, (0, LARGEST_TILE))
-    codes = None if scoring.seed is None else dropout.key_codes(scoring.seed, positions)
-    return Keys(k, v, mask, None if scoring.slopes is None else positions.float(), codes)
+    codes = None if params.seed is None else dropout.key_codes(params.seed, positions)
+    return Keys(k, v, mask, None if params.slopes is None else positions.float(), codes)

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 
 from ringflash.kernels import contract, dropout
-from ringflash.kernels.contract import Keys, Queries, Scoring
+from ringflash.kernels.contract import AttentionParams, Keys, Queries
 
 LOG2_E = tl.constexpr(contract.LOG2_E)
 LOWEST = tl.constexpr(contract.LOWEST)
 
 
 class Shaping(NamedTuple):
-    """`Scoring`, as a kernel's argument. What is None is compiled out."""
+    """`AttentionParams`, as a kernel's argument. What is None is compiled out."""
 
     factor: Any  # a weight is exp2(factor * logit - m); positive, so it commutes with the maximum
     inner: Any  # a first factor on q . k, where `factor` cannot hold the scale
@@ -29,23 +29,23 @@ class Shaping(NamedTuple):
     threshold: Any
 
     @staticmethod
-    def of(scoring: Scoring, queries: Queries, keys: Keys) -> "Shaping":
-        if scoring.softcap is not None:
-            factor, inner = scoring.softcap, scoring.scale / scoring.softcap
-        elif scoring.scale < 1e-9:
-            factor, inner = 1.0, scoring.scale
+    def of(params: AttentionParams, queries: Queries, keys: Keys) -> "Shaping":
+        if params.softcap is not None:
+            factor, inner = params.softcap, params.scale / params.softcap
+        elif params.scale < 1e-9:
+            factor, inner = 1.0, params.scale
         else:
-            factor, inner = scoring.scale, None
+            factor, inner = params.scale, None
         return Shaping(
             factor * contract.LOG2_E,
             inner,
-            scoring.softcap,
-            scoring.slopes,
+            params.softcap,
+            params.slopes,
             queries.positions,
             keys.positions,
             queries.codes,
             keys.codes,
-            dropout.threshold(scoring.dropout) if scoring.dropout else None,
+            dropout.threshold(params.dropout) if params.dropout else None,
         )
 
 

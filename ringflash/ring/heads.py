@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringflash.kernels import eager
-from ringflash.kernels.contract import Backend, Result, Scoring
+from ringflash.kernels.contract import AttentionParams, Backend, Result
 from ringflash.ring.courier import Line, Mail
 from ringflash.ring.schedule import Grads, Schedule, Upstream
 
@@ -31,14 +31,14 @@ class HeadParallel(NamedTuple):
     counts: Sequence[int]  # each member's tokens
     member: int  # which of them this rank is
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
         q, k, v = self._spread("forward", q, *self._copied(q, k, v))
-        result = self.schedule.forward(q, k, v, self._own_heads(scoring, q.shape[2]), backend)
+        result = self.schedule.forward(q, k, v, self._own_heads(params, q.shape[2]), backend)
         out, lse = self._collect("forward", result.out, _by_token(result.lse))
         return Result(out, _by_head(lse))
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, scoring: Scoring, backend: Backend
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, params: AttentionParams, backend: Backend
     ) -> Grads:
         (heads, kv_heads), lse = (q.shape[2], k.shape[2]), upstream.result.lse
         # The output matters only through each row's sum of dout * out, so that travels in its place.
@@ -47,28 +47,28 @@ class HeadParallel(NamedTuple):
         q, k, v, dout, rows = self._spread("backward", q, *self._copied(q, k, v), upstream.dout, rows)
         lse, dlse = map(_by_head, rows.split(1, 3))
         upstream = Upstream(Result(dout.new_zeros(dout.shape), lse), dout, dlse)
-        scoring = self._own_heads(scoring, q.shape[2])
-        dq, dk, dv, dsinks = self.schedule.backward(q, k, v, upstream, scoring, backend)
+        params = self._own_heads(params, q.shape[2])
+        dq, dk, dv, dsinks = self.schedule.backward(q, k, v, upstream, params, backend)
         if key_copies(heads, kv_heads, len(self.counts)) == 1:
             dq, dk, dv = self._collect("backward", dq, dk.to(k.dtype), dv.to(v.dtype))
         else:
             dq, *copies = self._collect("backward", dq, dk, dv)
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in copies)
         if dsinks is not None:
-            dsinks = pad(dsinks, (scoring.first_head, heads - scoring.first_head - len(dsinks)))
+            dsinks = pad(dsinks, (params.first_head, heads - params.first_head - len(dsinks)))
         return Grads(dq, dk, dv, dsinks)
 
     def _copied(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         copies = key_copies(q.shape[2], k.shape[2], len(self.counts))
         return [x if copies == 1 else x.repeat_interleave(copies, 2) for x in (k, v)]
 
-    def _own_heads(self, scoring: Scoring, count: int) -> Scoring:
+    def _own_heads(self, params: AttentionParams, count: int) -> AttentionParams:
         first = self.member * count
         slopes, sinks = (
             None if x is None else x[..., first : first + count].clone(memory_format=torch.contiguous_format)
-            for x in (scoring.slopes, scoring.sinks)
+            for x in (params.slopes, params.sinks)
         )
-        return scoring._replace(slopes=slopes, sinks=sinks, first_head=first)
+        return params._replace(slopes=slopes, sinks=sinks, first_head=first)
 
     def _spread(self, direction: str, *shards: Tensor) -> list[Tensor]:
         """From all heads of this rank's tokens, to this rank's heads of all the team's tokens."""

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ringflash.checks import flag, whole_number
+from ringflash.masks.spans import is_integer_tensor
 from ringflash.ring import deal as deals
 from ringflash.ring.balance import Hints, balanced
 from ringflash.ring.deal import Deal, even_split
-from ringflash.spans import is_integer_tensor
 
 FIXED = {"contiguous": deals.contiguous, "zigzag": deals.zigzag, "striped": deals.striped}
 STRATEGIES = ("balanced", *FIXED)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ringflash.kernels.contract import Backend, Result, Scoring
-from ringflash.masks import Live, Mask, Part, live_tokens, scrub
+from ringflash.kernels.contract import AttentionParams, Backend, Result
+from ringflash.masks.spans import SpanSet
+from ringflash.masks.spec import LiveTokens, MaskPart, MaskSpec, live_tokens, zero_padding
 from ringflash.ring.balance import Hints
 from ringflash.ring.courier import Line
 from ringflash.ring.errors import named
@@ -20,7 +21,6 @@ from ringflash.ring.placement import Placement
 from ringflash.ring.route import Route
 from ringflash.ring.schedule import Schedule, Upstream
 from ringflash.ring.work import pairs_between
-from ringflash.spans import SpanSet
 
 T = TypeVar("T")
 _KEPT = 32  # plans for each layout
@@ -35,7 +35,7 @@ class RingPlan(NamedTuple):
     link: Link
     facts: Facts
     passes: Schedule | HeadParallel
-    live: Live
+    live: LiveTokens
     work: int
 
     def pairs(self, q: Tensor) -> int:
@@ -50,9 +50,9 @@ class RingPlan(NamedTuple):
         link.exchange(sends, [(0, shared)] if link.rank else [], Topic.of(purpose))()
         return shared
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
         with self.link.tagging(q.device, "begin step 0 of the forward pass", self.facts):
-            return self.passes.forward(*self._scrubbed(q, k, v), scoring, backend)
+            return self.passes.forward(*self._scrubbed(q, k, v), params, backend)
 
     def backward(
         self,
@@ -62,16 +62,20 @@ class RingPlan(NamedTuple):
         result: Result,
         dout: Tensor,
         dlse: Tensor | None,
-        scoring: Scoring,
+        params: AttentionParams,
         backend: Backend,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        upstream = Upstream(result, scrub(dout, self.live.queries), dlse)
+        upstream = Upstream(result, zero_padding(dout, self.live.queries), dlse)
         with self.link.tagging(q.device, "begin step 0 of the backward pass", self.facts):
-            dq, dk, dv, dsinks = self.passes.backward(*self._scrubbed(q, k, v), upstream, scoring, backend)
+            dq, dk, dv, dsinks = self.passes.backward(*self._scrubbed(q, k, v), upstream, params, backend)
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks
 
     def _scrubbed(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return scrub(q, self.live.queries), scrub(k, self.live.keys), scrub(v, self.live.keys)
+        return (
+            zero_padding(q, self.live.queries),
+            zero_padding(k, self.live.keys),
+            zero_padding(v, self.live.keys),
+        )
 
 
 class Planner:
@@ -81,27 +85,29 @@ class Planner:
         self.link, self.placement, self.facts = link, placement, facts
         self.positions = placement.positions(link.rank)
         self._plans: OrderedDict[Hashable, RingPlan] = OrderedDict()
-        self._routes: OrderedDict[Hashable, tuple[Route, Live]] = OrderedDict()
+        self._routes: OrderedDict[Hashable, tuple[Route, LiveTokens]] = OrderedDict()
 
     @property
     def used(self) -> bool:
         return bool(self._plans)
 
-    def plan(self, mask: Mask, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> RingPlan:
-        """`scoring.seed` is None unless the caller chose it."""
-        options = tuple(isinstance(x, Tensor) or x for x in scoring)
+    def plan(self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> RingPlan:
+        """`params.seed` is None unless the caller chose it."""
+        options = tuple(isinstance(x, Tensor) or x for x in params)
         key = (_key(mask), q.shape, k.shape, v.shape, q.dtype, q.device, options)
-        return _recent(self._plans, key, lambda: self._checked_plan(mask, q, k, v, scoring))
+        return _recent(self._plans, key, lambda: self._checked_plan(mask, q, k, v, params))
 
-    def _checked_plan(self, mask: Mask, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> RingPlan:
-        facts = {**self.facts, **_call_facts(mask, q, v, scoring)}
+    def _checked_plan(
+        self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    ) -> RingPlan:
+        facts = {**self.facts, **_call_facts(mask, q, v, params)}
         complaint = self._complaint(q, k)
         if complaint and (self.used or self.link.size == 1):  # after the first call, nobody is listening
             raise ValueError(complaint)
         self.link.agree(facts, complaint)
         placement, link, (batch, _, heads, _) = self.placement, self.link, q.shape
         mask = mask._replace(documents=None if placement.documents is None else (placement.documents,))
-        scoring.check_length(placement.tokens)
+        params.check_length(placement.tokens)
         mask.check(batch, placement.tokens, placement.tokens)
         if heads % (size := placement.head_parallel):
             raise ValueError(f"head_parallel={size} cannot split {heads} query heads: it must divide them.")
@@ -124,7 +130,7 @@ class Planner:
             "Pass shards of the shape that layout.shard makes."
         )
 
-    def route(self, mask: Mask, device: torch.device) -> tuple[Route, Live]:
+    def route(self, mask: MaskSpec, device: torch.device) -> tuple[Route, LiveTokens]:
         placement = self.placement
         parts = mask.parts(placement.tokens, placement.tokens)
         work = None
@@ -134,11 +140,11 @@ class Planner:
         route = Route(placement.deal, parts, self.link.rank // placement.head_parallel, device, work)
         return route, self._live(mask, parts).on(device)
 
-    def _live(self, mask: Mask, parts: Sequence[Part]) -> Live:
+    def _live(self, mask: MaskSpec, parts: Sequence[MaskPart]) -> LiveTokens:
         if mask.spans is not None:
             return live_tokens(parts, self.placement.tokens).on(torch.device("cpu"), self.positions)
         real = self.positions[None] < self.placement.real_tokens
-        return Live(real, real)
+        return LiveTokens(real, real)
 
 
 def _recent(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -150,17 +156,17 @@ def _recent(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T
     return cache[key]
 
 
-def _key(mask: Mask) -> tuple[Any, ...]:
+def _key(mask: MaskSpec) -> tuple[Any, ...]:
     """Spans count by their contents: ranks must agree on which calls are new, whoever reuses an object."""
     if mask.spans is not None and mask.spans not in _checksums:
         _checksums[mask.spans] = checksum(*(x for pair in mask.spans.pairs for x in pair))
     return mask.causal, mask.window, None if mask.spans is None else _checksums[mask.spans]
 
 
-def _call_facts(mask: Mask, q: Tensor, v: Tensor, scoring: Scoring) -> Facts:
+def _call_facts(mask: MaskSpec, q: Tensor, v: Tensor, params: AttentionParams) -> Facts:
     causal, window, spans = _key(mask)
-    options = {_OPTION_NAMES.get(name, name): value for name, value in scoring._asdict().items()}
-    options["seed"] = None if scoring.seed is None else int(scoring.seed) % 2**64
+    options = {_OPTION_NAMES.get(name, name): value for name, value in params._asdict().items()}
+    options["seed"] = None if params.seed is None else int(params.seed) % 2**64
     options["precision"] = "fp8" if options.pop("fp8") else None
     return facts_of(
         batch=q.shape[0],

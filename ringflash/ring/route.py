@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringflash.kernels.contract import LARGEST_TILE
-from ringflash.masks import BlockMask, Part
+from ringflash.masks.spec import BlockMask, MaskPart
 from ringflash.ring.deal import Deal, integers
 from ringflash.ring.traffic import Traffic
 
@@ -43,7 +43,12 @@ class Route:
     """
 
     def __init__(
-        self, deal: Deal, parts: Sequence[Part], rank: int, device: torch.device, work: Tensor | None = None
+        self,
+        deal: Deal,
+        parts: Sequence[MaskPart],
+        rank: int,
+        device: torch.device,
+        work: Tensor | None = None,
     ) -> None:
         self._traffic, self._rank, self._device = Traffic(deal, parts, work), rank, device
         self._own = self._traffic.shares[rank].numbers()
@@ -115,9 +120,9 @@ def _where(numbers: Tensor, number: int) -> list[int]:
     return (numbers == number).nonzero()[:, 0].tolist()
 
 
-def _of_queries(part: Part, queries: Tensor) -> Part:
+def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:
     holes = None if part.holes is None else part.holes[:, queries]
-    return Part(
+    return MaskPart(
         part.lo[:, queries], part.hi[:, queries], holes if holes is not None and holes.any() else None
     )
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ringflash.kernels.contract import Backend, Result, Scoring
+from ringflash.kernels.contract import AttentionParams, Backend, Result
 from ringflash.kernels.passes import Backward, Forward, pack
 from ringflash.ring.courier import Homebound, Line, Outbound
 from ringflash.ring.route import Route
@@ -32,10 +32,10 @@ class Schedule(NamedTuple):
     route: Route
     line: Line
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend: Backend) -> Result:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
         """Fold every rank's keys into the result."""
-        route, keys = self.route, Outbound(self.route, pack(k, v, scoring))
-        forward = Forward(backend, q, v.shape[3], scoring, route.steps[0].positions, route.early)
+        route, keys = self.route, Outbound(self.route, pack(k, v, params))
+        forward = Forward(backend, q, v.shape[3], params, route.steps[0].positions, route.early)
         for n, step in enumerate(route.steps):
             purpose = f"finish step {n} of the forward pass"
             with self.line.overlapping(purpose, keys.mail(n + 1)), timed("ringflash.ring.kernel"):
@@ -44,15 +44,15 @@ class Schedule(NamedTuple):
         return forward.result()
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, scoring: Scoring, backend: Backend
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, params: AttentionParams, backend: Backend
     ) -> Grads:
         """Visit the same blocks, and send each one's gradients straight home."""
         route, keys, home = (
             self.route,
-            Outbound(self.route, pack(k, v, scoring)),
+            Outbound(self.route, pack(k, v, params)),
             Homebound(self.route, (k, v)),
         )
-        backward = Backward(backend, q, *upstream, scoring, route.steps[0].positions)
+        backward = Backward(backend, q, *upstream, params, route.steps[0].positions)
         for n, step in enumerate(route.backward_steps):
             purpose = f"finish step {n} of the backward pass"
             with (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 from ringflash.ring.balance import Hints
 from ringflash.ring.deal import Deal
 from ringflash.ring.traffic import Traffic, finish
@@ -21,7 +21,7 @@ class Simulation:
 
     def __init__(self, deal: Deal, documents: Sequence[int], hints: Hints) -> None:
         pairs = pairs_between(deal, documents, hints)
-        traffic = Traffic(deal, Mask(*hints, (tuple(documents),)).parts(deal.tokens, deal.tokens), pairs)
+        traffic = Traffic(deal, MaskSpec(*hints, (tuple(documents),)).parts(deal.tokens, deal.tokens), pairs)
         self.work, self.rows, self.steps = pairs.sum(1), traffic.rows, traffic.steps
         self._pairs, self._mail = traffic.by_step(pairs), traffic.mail
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ringflash.masks import Part
+from ringflash.masks.spec import MaskPart
 from ringflash.ring.deal import Deal, Ranges, integers
 
 MOST_ROWS = 1 << 17  # A step's buffer holds one rank's keys or, where that spares waiting, up to so many.
@@ -26,7 +26,7 @@ class Traffic:
         steps: how many steps there are after step 0, in which each rank uses its own keys.
     """
 
-    def __init__(self, deal: Deal, parts: Sequence[Part], pairs: Tensor | None = None) -> None:
+    def __init__(self, deal: Deal, parts: Sequence[MaskPart], pairs: Tensor | None = None) -> None:
         self.shares = [deal.share(rank) for rank in range(deal.ranks)]
         receivers, seen = _seen_keys(deal, parts)
         self._wanted = torch.stack([share.below(seen) for share in self.shares])  # (owner, 2, ranges) of rows
@@ -80,7 +80,7 @@ def finish(steps: Sequence[tuple[Tensor, Tensor]], row_seconds: Tensor | float =
     return float(now.max())
 
 
-def _seen_keys(deal: Deal, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+def _seen_keys(deal: Deal, parts: Sequence[MaskPart]) -> tuple[Tensor, Tensor]:
     """Disjoint ranges of keys, (2, ranges), with the rank that sees each; ordered by rank."""
     found = [_seen_in_row(deal, part, row) for part in parts for row in range(len(part.lo))]
     receivers, lo, hi = (torch.cat(column) for column in zip(*found, strict=True))
@@ -93,7 +93,7 @@ def _seen_keys(deal: Deal, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     return receivers, torch.stack([lo[begins], hi[begins.roll(-1)]]) - receivers * (deal.tokens + 1)
 
 
-def _seen_in_row(deal: Deal, part: Part, row: int) -> tuple[Tensor, Tensor, Tensor]:
+def _seen_in_row(deal: Deal, part: MaskPart, row: int) -> tuple[Tensor, Tensor, Tensor]:
     """Join the spans of neighbouring queries, where they touch and have the same owner."""
     lo, hi = part.lo[row], part.hi[row]
     live = lo < hi if part.holes is None else (lo < hi) & ~part.holes[row]

@@ -31,8 +31,8 @@ def test_the_fastest_right_choices_are_stored_and_found_again(monkeypatch, capsy
             for name in runs
         }
 
-    def spoiled(queries, keys, scoring, dout, stats, dq, add_dq=portable.backward_pass.add_dq):
-        add_dq(queries, keys, scoring, dout, stats, dq)
+    def spoiled(queries, keys, params, dout, stats, dq, add_dq=portable.backward_pass.add_dq):
+        add_dq(queries, keys, params, dout, stats, dq)
         dq *= 2 if portable.tiles.tiles_for("dq", Q, Q).own == 32 else 1
 
     for module in (tune, kernels):

@@ -10,8 +10,8 @@ import torch
 import ringflash
 from ringflash import compat
 from tests import reference
-from tests.kernels.decode import caches
-from tests.kernels.decode.caches import band, integers
+from tests.decode import caches
+from tests.decode.caches import band, integers
 from tests.reference import DEVICE
 
 OPTIONS = {

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests import ranks, reference
-from tests.kernels.decode import caches
-from tests.kernels.decode.caches import FP8, integers
+from tests.decode import caches
+from tests.decode.caches import FP8, integers
 from tests.reference import DEVICE, GPU, HALF
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")

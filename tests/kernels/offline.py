@@ -20,9 +20,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ringflash.kernels.contract import Scoring
+from ringflash.kernels.contract import AttentionParams
 from ringflash.kernels.local import LocalPlan
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 
 SHARED_BYTES = {
     "sm_80": 166912,
@@ -71,19 +71,19 @@ def launch(backend, case, tokens=256, mask=None):
     sizes, *words = case.split("/")
     dims = [int(n) for n in sizes.split("-")]
     dtype = next((getattr(torch, word) for word in words if "float" in word), torch.bfloat16)
-    scoring = Scoring(
+    params = AttentionParams(
         0.1, **{k: v for word in words if "float" not in word for k, v in OPTIONS[word].items()}
     )
     q, k, v = (torch.zeros(1, tokens, *s, dtype=dtype) for s in ((8, dims[0]), (2, dims[0]), (2, dims[-1])))
-    plan = LocalPlan(mask or Mask(causal=True), 1, tokens, tokens, q.device)
-    result = plan.forward(q, k, v, scoring, backend)
-    plan.backward(q, k, v, result, result.out, None, scoring, backend)
+    plan = LocalPlan(mask or MaskSpec(causal=True), 1, tokens, tokens, q.device)
+    result = plan.forward(q, k, v, params, backend)
+    plan.backward(q, k, v, result, result.out, None, params, backend)
 
 
 def launch_decoding(case):
     """A step that appends, rotates and splits. Its options are `fp8` and `paged`."""
-    from ringflash.kernels.decode import Cache, Rotary, portable
-    from ringflash.kernels.decode.arguments import checked_step
+    from ringflash.decode import Cache, Rotary, portable
+    from ringflash.decode.arguments import checked_step
 
     dim, *words = case.split("/")
     q, new, cache = (torch.zeros(2, *shape, int(dim)).bfloat16() for shape in ((2, 32), (2, 1), (512, 1)))

@@ -40,8 +40,8 @@ def fails_to_compile(*_):
     raise RuntimeError("PassManager::run failed")
 
 
-def doubles_dq(queries, keys, scoring, dout, stats, sums):
-    eager.backward(queries, keys, scoring, dout, stats, sums)
+def doubles_dq(queries, keys, params, dout, stats, sums):
+    eager.backward(queries, keys, params, dout, stats, sums)
     sums.dq.mul_(2)
 
 

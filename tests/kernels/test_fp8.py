@@ -32,7 +32,7 @@ def rounded(q, k, v):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("dims", "mask", "scoring"),
+    ("dims", "mask", "params"),
     [
         ((128, 128), {"causal": True}, {}),
         ((128, 128), {"documents": [37, 1, 2300, 0, 150], "window": 2100}, {}),
@@ -41,15 +41,15 @@ def rounded(q, k, v):
         ((80, 80), {}, {}),
     ],
 )
-def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, scoring):
+def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, params):
     """What is left is the rounding of the weights to three bits, which is 2.7% of each."""
     q, k, v, dout = inputs(2500, batch=2, dims=dims)
     v[:, 2048:] *= 8  # The blocks of values differ in scale.
-    scoring = {
-        name: x if name == "softcap" else torch.full((4,), x, device="cuda") for name, x in scoring.items()
+    params = {
+        name: x if name == "softcap" else torch.full((4,), x, device="cuda") for name, x in params.items()
     }
-    results = differentiate(attend, q, k, v, dout, **mask, **scoring)
-    reference = partial(differentiate, dense, seen=visible(2500, **mask), **scoring)
+    results = differentiate(attend, q, k, v, dout, **mask, **params)
+    reference = partial(differentiate, dense, seen=visible(2500, **mask), **params)
     same = errors(results, reference(*(x.double() for x in (*rounded(q, k, v), dout))))
     assert same.pop("lse") < 1e-3 and same.pop("dv") < 0.01 and max(same.values()) < 0.04, same
     assert max(errors(results, reference(*(x.double() for x in (q, k, v, dout)))).values()) < 0.1

@@ -11,8 +11,8 @@ import ringflash
 from ringflash.bench.documents import log_normal_documents
 from ringflash.bench.links import Unplugged
 from ringflash.kernels import eager
-from ringflash.kernels.contract import Scoring
-from ringflash.masks import Mask
+from ringflash.kernels.contract import AttentionParams
+from ringflash.masks.spec import MaskSpec
 from ringflash.ring.balance import Hints
 from ringflash.ring.placement import STRATEGIES, place
 from ringflash.ring.plan import Planner
@@ -42,7 +42,7 @@ def test_every_token_has_one_owner_and_each_rank_gets_just_the_keys_that_it_sees
     seen = visible(tokens, causal=causal, window=window, documents=documents)[0]
     pairs = [[int(seen[a][:, b].sum()) for b in held] for a in held]
     assert pairs_between(placement.deal, documents, Hints(causal, window)).tolist() == pairs
-    parts = Mask(causal, window, (tuple(documents),)).parts(tokens, tokens)
+    parts = MaskSpec(causal, window, (tuple(documents),)).parts(tokens, tokens)
     for rank, own in enumerate(held):
         route = Route(placement.deal, parts, rank, torch.device("cpu"))
         received = [key for step in route.steps[1:] for key in step.positions.tolist()]
@@ -89,7 +89,7 @@ def test_one_causal_document_is_balanced(tokens, size):
 def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_a_fixed_buffer():
     def route(documents):
         planner = Planner(Unplugged(64, 5), place(MILLION, 64, documents), {})
-        return planner.route(Mask(True, documents=(tuple(documents),)), torch.device("cpu"))[0]
+        return planner.route(MaskSpec(True, documents=(tuple(documents),)), torch.device("cpu"))[0]
 
     classic, merged = route([MILLION]), route(log_normal_documents(MILLION, seed=1))
     assert len(classic.steps) == 64 and classic.most_received == MILLION // 64
@@ -108,14 +108,14 @@ def test_buffers_do_not_grow_with_the_ring():
     class Idle:
         row_stats, rounded, forward, backward = eager.row_stats, eager.rounded, *[lambda *_: None] * 2
 
-    x, scoring, peaks = torch.zeros(1, 8192, 2, 64), Scoring(1.0), []
+    x, params, peaks = torch.zeros(1, 8192, 2, 64), AttentionParams(1.0), []
     for size in (4, 8, 16):
         plan = Planner(Unplugged(size, 1), place(8192 * size, size), {}).plan(
-            Mask(causal=True), x, x, x, scoring
+            MaskSpec(causal=True), x, x, x, params
         )
         for _ in range(2):
             with Allocations() as allocations:
-                plan.backward(x, x, x, plan.forward(x, x, x, scoring, Idle), x, None, scoring, Idle)
+                plan.backward(x, x, x, plan.forward(x, x, x, params, Idle), x, None, params, Idle)
         peaks.append(allocations.peak)
     assert max(peaks) - min(peaks) < 2 * x.nbytes
 

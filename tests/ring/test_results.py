@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ringflash
-from ringflash.masks import Mask
+from ringflash.masks.spec import MaskSpec
 from ringflash.ring.placement import STRATEGIES, place
 from ringflash.ring.route import Route
 from tests import ranks
@@ -36,7 +36,10 @@ def test_every_strategy_and_mask_matches(size, head_parallel):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_queries_that_see_no_other_ranks_keys_may_finish_early(backend):
     documents = (200, 190, 30, 150, 100, 230)
-    deal, parts = place(900, 3, documents, "contiguous").deal, Mask(True, None, (documents,)).parts(900, 900)
+    deal, parts = (
+        place(900, 3, documents, "contiguous").deal,
+        MaskSpec(True, None, (documents,)).parts(900, 900),
+    )
     assert Route(deal, parts, 1, torch.device("cpu")).early.tolist() == [0, 1, 1]
     ranks.run(3, contiguous_documents, list(documents), backend)
 

@@ -16,10 +16,10 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
+from ringflash.decode import Cache
+from ringflash.decode.packed import Group, decode_groups, groups_of
+from ringflash.decode.step import FP8
 from ringflash.integrations.vllm import NAME
-from ringflash.kernels.decode import Cache
-from ringflash.kernels.decode.packed import Group, decode_groups, groups_of
-from ringflash.kernels.decode.step import FP8
 
 
 @dataclass

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ringflash.kernels.contract import Gradients, Keys, Queries, Scoring
+from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.hopper.backward_steps import (
     Channels,
     Job,
@@ -40,13 +40,13 @@ from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep
 
 
 def backward(
-    queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+    queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
     q, (_, n_keys, kv_heads, value_dim) = queries.q, keys.v.shape
     _, n_queries, heads, dim = q.shape
     width = max(width_of(q), width_of(keys.v))
     own = 64 if width > 128 else 128
-    grid = key_grid(q, keys, own, scoring.deterministic)
+    grid = key_grid(q, keys, own, params.deterministic)
     _launch(
         grid.programs,
         *(tiles_of(x, 64, width) for x in (q, dout)),
@@ -54,8 +54,8 @@ def backward(
         described(stats, (stats.numel(),), (1,), (64,)),
         tiles_of(sums.dq, 64, width) if width > 128 else tiles_of(sums.dq, width_of(q) // 2, 64),
         sums,
-        Shaping.of(scoring, queries, keys),
-        scoring.scale,
+        Shaping.of(params, queries, keys),
+        params.scale,
         keys.mask.by_key,
         keys.mask.by_key.shape[0],
         n_queries,
@@ -66,10 +66,10 @@ def backward(
         grid.abreast,
         dim,
         value_dim,
-        not scoring.deterministic,
+        not params.deterministic,
     )
-    if scoring.deterministic:
-        add_dq(queries, keys, scoring, dout, stats, sums.dq, hardware_tanh=True)
+    if params.deterministic:
+        add_dq(queries, keys, params, dout, stats, sums.dq, hardware_tanh=True)
 
 
 @gluon.jit(do_not_specialize=["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"])

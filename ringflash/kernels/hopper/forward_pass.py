@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ringflash.kernels import fp8
-from ringflash.kernels.contract import Keys, Queries, Result, Scoring, State
+from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
 from ringflash.kernels.hopper.forward_fp8 import sweep_fp8
 from ringflash.kernels.hopper.forward_state import (
     Memory,
@@ -67,13 +67,13 @@ LARGEST_SUM = gl.constexpr(2.0**64)
 
 
 def forward(
-    queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+    queries: Queries, keys: Keys, params: AttentionParams, before: State | None, after: State | Result
 ) -> None:
     q, k, v, scales = queries.q, keys.k, keys.v, None
     (batch, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
     state, result = ends(queries, before, after)
     value_dim = after[2 if isinstance(after, State) else 0].shape[3]
-    if scoring.fp8:
+    if params.fp8:
         step = 128
         q, k, v, scales = fp8.operands(q, k, v, step)
         values = tiles_of(v, v.shape[1], step)
@@ -87,8 +87,8 @@ def forward(
         tiles_of(q, 64),
         tiles_of(k, step),
         values,
-        Memory(*state, *result, scoring.sinks),
-        Shaping.of(scoring, queries, keys),
+        Memory(*state, *result, params.sinks),
+        Shaping.of(params, queries, keys),
         scales,
         *early_tiles(queries, keys),
         keys.mask.by_query,

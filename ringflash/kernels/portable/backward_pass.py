@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringflash.kernels.contract import Gradients, Keys, Queries, Scoring
+from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.portable.tiles import (
     Source,
     dense_tile,
@@ -44,20 +44,20 @@ _SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "ab
 
 
 def backward(
-    queries: Queries, keys: Keys, scoring: Scoring, dout: Tensor, stats: Tensor, sums: Gradients
+    queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
-    add_dq(queries, keys, scoring, dout, stats, sums.dq)
+    add_dq(queries, keys, params, dout, stats, sums.dq)
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dkdv", queries.q, keys.v)
-    grid = key_grid(queries.q, keys, tiles.own, scoring.deterministic)
+    grid = key_grid(queries.q, keys, tiles.own, params.deterministic)
     dkdv_kernel[(grid.programs,)](
         *(source(x, tiles.step) for x in (queries.q, dout)),
         *(source(x, tiles.own) for x in (keys.k, keys.v)),
         stats,
         sums.dk,
         sums.dv,
-        Shaping.of(scoring, queries, keys),
-        scoring.scale,
+        Shaping.of(params, queries, keys),
+        params.scale,
         keys.mask.by_key,
         len(keys.mask.by_key),
         n_queries,
@@ -75,7 +75,7 @@ def backward(
 def add_dq(
     queries: Queries,
     keys: Keys,
-    scoring: Scoring,
+    params: AttentionParams,
     dout: Tensor,
     stats: Tensor,
     dq: Tensor,
@@ -89,7 +89,7 @@ def add_dq(
         *(source(x, tiles.step) for x in (keys.k, keys.v)),
         stats,
         dq,
-        Shaping.of(scoring, queries, keys),
+        Shaping.of(params, queries, keys),
         keys.mask.by_query,
         len(keys.mask.by_query),
         n_queries,
@@ -99,7 +99,7 @@ def add_dq(
         grid.abreast,
         DIM=dim,
         VALUE_DIM=value_dim,
-        HARDWARE_TANH=hardware_tanh and scoring.softcap is not None,
+        HARDWARE_TANH=hardware_tanh and params.softcap is not None,
         **tiles.options(),
     )
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ringflash.kernels.contract import Keys, Queries, Result, Scoring, State
+from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
 from ringflash.kernels.operands import early_tiles, ends
 from ringflash.kernels.portable.tiles import (
     Source,
@@ -39,7 +39,7 @@ from ringflash.kernels.sweeps import (
 
 
 def forward(
-    queries: Queries, keys: Keys, scoring: Scoring, before: State | None, after: State | Result
+    queries: Queries, keys: Keys, params: AttentionParams, before: State | None, after: State | Result
 ) -> None:
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("forward", queries.q, keys.v)
@@ -49,8 +49,8 @@ def forward(
         source(keys.k, tiles.step),
         source(keys.v, tiles.step),
         *ends(queries, before, after),
-        Shaping.of(scoring, queries, keys),
-        scoring.sinks,
+        Shaping.of(params, queries, keys),
+        params.sinks,
         *early_tiles(queries, keys),
         keys.mask.by_query,
         len(keys.mask.by_query),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.spans import SpanSet
+from ringflash.masks.spans import SpanSet
 
 Documents = tuple[tuple[int, ...], ...]  # the documents' lengths: for all rows at once, or for each
 
@@ -16,10 +16,10 @@ class BlockMask(NamedTuple):
 
     by_query: Tensor  # int32 (rows, 2, queries): lo and hi among the block's keys
     by_key: Tensor  # int32 (rows, 2, keys): the same for the queries that see each key
-    holes: Tensor | None  # bool (rows, queries): see Part
+    holes: Tensor | None  # bool (rows, queries): see MaskPart
 
 
-class Part(NamedTuple):
+class MaskPart(NamedTuple):
     """One span a query, as int64 CPU tensors of shape (1 or batch, queries).
 
     An empty row between two that overlap cannot be written without a bound decreasing. It borrows
@@ -48,7 +48,7 @@ class Part(NamedTuple):
         return BlockMask(spans, by_key, None if self.holes is None else self.holes[:, chosen].to(device))
 
 
-class Mask(NamedTuple):
+class MaskSpec(NamedTuple):
     """The intersection of a call's mask options. Hashable, so that plans can be cached by it."""
 
     causal: bool = False
@@ -69,14 +69,14 @@ class Mask(NamedTuple):
             if ((hi > keys) & (lo < hi)).any():
                 raise ValueError(f"spans reach up to {int(hi[lo < hi].max())}, but there are {keys} keys.")
 
-    def parts(self, queries: int, keys: int) -> list[Part]:
+    def parts(self, queries: int, keys: int) -> list[MaskPart]:
         """Disjoint parts that together make the mask."""
         lo, hi = self._band(queries, keys)
         if self.documents is not None:
             starts, ends = _document_bounds(self.documents, queries)
             lo, hi = starts.clamp_(min=lo), ends.clamp_(max=hi)
         if self.spans is None:
-            return [Part(lo, hi.clamp_(min=lo))]
+            return [MaskPart(lo, hi.clamp_(min=lo))]
         return [_in_order(torch.maximum(lo, a), torch.minimum(hi, b), keys) for a, b in self.spans.pairs]
 
     def _band(self, queries: int, keys: int) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ class Mask(NamedTuple):
         return lo, hi
 
 
-class Live(NamedTuple):
+class LiveTokens(NamedTuple):
     """The queries that see some key and the keys that some query sees: bool (rows, tokens), or None for all.
 
     The rest is padding and may hold NaN. Kernels read whole tiles and 0 * NaN is NaN, so it is zeroed.
@@ -95,13 +95,13 @@ class Live(NamedTuple):
     queries: Tensor | None
     keys: Tensor | None
 
-    def on(self, device: torch.device, positions: Tensor | slice = slice(None)) -> "Live":
+    def on(self, device: torch.device, positions: Tensor | slice = slice(None)) -> "LiveTokens":
         """The entries at `positions`, on `device`."""
         chosen = (None if x is None else x[:, positions] for x in self)
-        return Live(*(None if x is None or x.all() else x.to(device) for x in chosen))
+        return LiveTokens(*(None if x is None or x.all() else x.to(device) for x in chosen))
 
 
-def live_tokens(parts: Sequence[Part], keys: int) -> Live:
+def live_tokens(parts: Sequence[MaskPart], keys: int) -> LiveTokens:
     rows = max(len(part.lo) for part in parts)
     seeing = torch.zeros(rows, parts[0].lo.shape[1], dtype=torch.int64, device="cpu")
     edges = seeing.new_zeros(rows, keys + 1)
@@ -109,10 +109,10 @@ def live_tokens(parts: Sequence[Part], keys: int) -> Live:
         live = (part.lengths() > 0).long().expand_as(seeing)
         seeing += live
         edges.scatter_add_(1, part.lo.expand_as(live), live).scatter_add_(1, part.hi.expand_as(live), -live)
-    return Live(seeing > 0, edges[:, :keys].cumsum(1) > 0)
+    return LiveTokens(seeing > 0, edges[:, :keys].cumsum(1) > 0)
 
 
-def scrub(x: Tensor, live: Tensor | None) -> Tensor:
+def zero_padding(x: Tensor, live: Tensor | None) -> Tensor:
     """`x`, of shape (batch, tokens, heads, dim), with zeros for padding."""
     return x if live is None else torch.where(live[:, :, None, None], x, 0)
 
@@ -146,10 +146,10 @@ def _document_bounds(documents: Documents, tokens: int) -> tuple[Tensor, Tensor]
     return starts, ends
 
 
-def _in_order(lo: Tensor, hi: Tensor, keys: int) -> Part:
+def _in_order(lo: Tensor, hi: Tensor, keys: int) -> MaskPart:
     """Give the empty rows bounds that do not decrease either."""
     live = lo < hi
     last_lo, last_hi = (lo * live).cummax(1).values, (hi * live).cummax(1).values
     next_lo = torch.where(live, lo, keys).flip(1).cummin(1).values.flip(1)
     holes = ~live & (next_lo < last_hi)
-    return Part(torch.where(live | holes, last_lo, last_hi), last_hi, holes if holes.any() else None)
+    return MaskPart(torch.where(live | holes, last_lo, last_hi), last_hi, holes if holes.any() else None)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ringflash.kernels.decode import Cache
+from ringflash.decode import Cache
 from tests import reference
 from tests.reference import DEVICE, HALF
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ringflash.kernels.decode import step
-from ringflash.kernels.decode.memory import Row, append, item, items, load_rotated, load_tile, locate
+from ringflash.decode import step
+from ringflash.decode.memory import Row, append, item, items, load_rotated, load_tile, locate
 from ringflash.kernels.scores import LOG2_E
 
 UNBOUNDED = tl.constexpr(step.UNBOUNDED)

@@ -7,13 +7,13 @@ import math
 import torch
 from torch import Tensor
 
+from ringflash.decode import eager
+from ringflash.decode.step import FP8, Step
 from ringflash.kernels.choice import choose_backend
-from ringflash.kernels.contract import Result, Scoring
-from ringflash.kernels.decode import eager
-from ringflash.kernels.decode.step import FP8, Step
+from ringflash.kernels.contract import AttentionParams, Result
 from ringflash.kernels.local import LocalPlan
-from ringflash.masks import Mask
-from ringflash.spans import SpanSet
+from ringflash.masks.spans import SpanSet
+from ringflash.masks.spec import MaskSpec
 
 LEAST_QUERIES = 128  # One tile of the training kernels.
 
@@ -77,12 +77,12 @@ def _fold(step: Step, k: Tensor, v: Tensor, backend: str | None) -> Result:
     q = step.q
     slopes, sinks = (None if x is None else x.float().contiguous() for x in (step.slopes, step.sinks))
     plan = _plan(q.shape[1], k.shape[1], step.before, step.after, q.device)
-    scoring = Scoring(step.scale, step.softcap, slopes, sinks)
-    return plan.forward(q, k, v, scoring, choose_backend(q, v, backend))
+    params = AttentionParams(step.scale, step.softcap, slopes, sinks)
+    return plan.forward(q, k, v, params, choose_backend(q, v, backend))
 
 
 @functools.lru_cache(maxsize=64)  # Every layer meets the same lengths.
 def _plan(queries: int, keys: int, before: int, after: int, device: torch.device) -> LocalPlan:
     own = torch.arange(keys - queries, keys, device="cpu")[None]
     band = (own - before).clamp(0, keys), (own + after + 1).clamp(0, keys)
-    return LocalPlan(Mask(spans=SpanSet((band,))), 1, queries, keys, device)
+    return LocalPlan(MaskSpec(spans=SpanSet((band,))), 1, queries, keys, device)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ringflash.kernels.decode import Cache, Rotary, decode
-from tests.kernels.decode import caches
-from tests.kernels.decode.caches import FP8, assert_rows_match, guarded, integers, new_tokens, same, sequences
+from ringflash.decode import Cache, Rotary, decode
+from tests.decode import caches
+from tests.decode.caches import FP8, assert_rows_match, guarded, integers, new_tokens, same, sequences
 from tests.reference import DEVICE, GPU, HALF
 
 each_backend = pytest.mark.parametrize("backend", ["eager", "portable"])

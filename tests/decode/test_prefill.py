@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ringflash.kernels.decode import Cache, Rotary, decode, prefill
-from tests.kernels.decode import caches
-from tests.kernels.decode.caches import FP8, assert_rows_match, guarded, integers, new_tokens, same, sequences
+from ringflash.decode import Cache, Rotary, decode, prefill
+from tests.decode import caches
+from tests.decode.caches import FP8, assert_rows_match, guarded, integers, new_tokens, same, sequences
 from tests.reference import DEVICE, HALF
 
 QUERIES = prefill.LEAST_QUERIES + 2
@@ -29,21 +29,21 @@ def test_a_chunk_is_turned_appended_and_attended_to(folds, page, before, after):
     new = [torch.stack([x[-QUERIES:] for x in rows]) for rows in (keys, values)]
     cache = caches.contiguous(*([x[:-QUERIES] for x in rows] for rows in (keys, values)), 240, starts)
     cache, rotary = caches.paged(cache, page) if page else cache, Rotary(*caches.rotary_table(240, 32))
-    scoring = {
+    params = {
         "softcap": 5.0,
         "alibi_slopes": torch.linspace(0, 0.05, 12, device=DEVICE).view(3, 4),
         "sinks": torch.linspace(-1, 2, 4, device=DEVICE),
     }
     out, lse = decode(
         q, cache, integers([100, 100, 9]), starts=integers(starts), new=new, rotary=rotary,
-        window=(before and before + 1, after + 1), return_lse=True, **scoring,
+        window=(before and before + 1, after + 1), return_lse=True, **params,
     )  # fmt: skip
     for row, length in enumerate([100, 100, 9]):
         for x in (q[row], keys[row][-QUERIES:]):
             x.copy_(caches.rotated(x, length + torch.arange(QUERIES), *rotary))
     assert folds == [2, 1]
     assert same(caches.rows_of(cache)[1], caches.contiguous(keys, values, 240, starts).values)
-    assert_rows_match(out, lse, q, keys, values, before=before, after=after, **scoring)
+    assert_rows_match(out, lse, q, keys, values, before=before, after=after, **params)
 
 
 def test_queries_in_the_padding_give_zeros():

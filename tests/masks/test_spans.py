@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ringflash
 from ringflash import Spans
 from ringflash.handles import lookup
-from ringflash.masks import Mask, live_tokens
+from ringflash.masks.spec import MaskSpec, live_tokens
 from tests import calls, reference
 
 
@@ -92,7 +92,7 @@ def test_any_block_of_any_mask_is_spans_both_ways_round(data, queries, keys, squ
     seen = reference.visible(queries, keys, **options).expand(2, -1, -1)
     spans, documents = calls.mask_options(options)["spans"], options.get("documents")
     documents = documents and tuple(map(tuple, documents if isinstance(documents[0], list) else [documents]))
-    parts = Mask(options["causal"], options["window"], documents, spans and lookup(spans._handle)).parts(
+    parts = MaskSpec(options["causal"], options["window"], documents, spans and lookup(spans._handle)).parts(
         queries, keys
     )
     rows, columns = (

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringflash.decode import kernels
+from ringflash.decode.memory import Shape
+from ringflash.decode.step import FP8, MAX_SPLITS, Step
 from ringflash.kernels import tuning
-from ringflash.kernels.decode import kernels
-from ringflash.kernels.decode.memory import Shape
-from ringflash.kernels.decode.step import FP8, MAX_SPLITS, Step
 from ringflash.kernels.operands import tile_width
 from ringflash.kernels.target import current_target
 

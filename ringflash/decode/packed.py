@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ringflash.kernels.decode.arguments import Cache
-from ringflash.kernels.decode.call import decode
-from ringflash.kernels.decode.prefill import LEAST_QUERIES
+from ringflash.decode.arguments import Cache
+from ringflash.decode.call import decode
+from ringflash.decode.prefill import LEAST_QUERIES
 
 
 class Group(NamedTuple):

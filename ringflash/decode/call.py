@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ringflash.checks import flag
+from ringflash.decode import eager, prefill
+from ringflash.decode.arguments import Cache, Rotary, Window, checked_step
+from ringflash.decode.step import FP8, Step
 from ringflash.kernels.choice import refusal
-from ringflash.kernels.decode import eager, prefill
-from ringflash.kernels.decode.arguments import Cache, Rotary, Window, checked_step
-from ringflash.kernels.decode.step import FP8, Step
 
 
 def decode(
@@ -95,7 +95,7 @@ def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     if backend == "eager" or nothing_to_read or not (backend or step.q.is_cuda):
         return eager.run(step)
     if (reason := _refusal(step, chosen=backend is not None)) is None:
-        from ringflash.kernels.decode import portable
+        from ringflash.decode import portable
 
         return portable.run(step)
     if backend is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ringflash.kernels.decode import step
+from ringflash.decode import step
 
 FP8_MAX = tl.constexpr(step.FP8_MAX)
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ringflash.kernels.decode.step import FP8, FP8_MAX, Step
+from ringflash.decode.step import FP8, FP8_MAX, Step
 
 TILE_ELEMENTS = 2**24  # Of the keys or the scores held at once.
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringflash
-from ringflash.kernels.decode import Cache, Rotary, decode
+from ringflash.decode import Cache, Rotary, decode
 from tests import reference
-from tests.kernels.decode import caches
-from tests.kernels.decode.caches import FP8, assert_rows_match, integers, same, sequences
+from tests.decode import caches
+from tests.decode.caches import FP8, assert_rows_match, integers, same, sequences
 from tests.reference import DEVICE, GPU, HALF
 
 pytestmark = pytest.mark.parametrize("backend", ["eager", "portable"])
@@ -60,7 +60,7 @@ def test_all_options_together_match(backend, page, interleaved, data):
     cache = caches.contiguous(*filled, 480, starts)
     cache = caches.heads_first(caches.paged(cache, page)) if page else cache
     rotary = Rotary(*caches.rotary_table(480, 24), interleaved)
-    scoring = {
+    params = {
         "scale": 0.2,
         "softcap": 4.0,
         "alibi_slopes": torch.linspace(0, 0.05, 16, device=DEVICE).view(2, 8),
@@ -77,7 +77,7 @@ def test_all_options_together_match(backend, page, interleaved, data):
         splits=data.draw(st.sampled_from([1, 2, 5])),
         return_lse=True,
         backend=backend,
-        **scoring,
+        **params,
     )
 
     for row, (n, length) in enumerate(zip(old, lengths, strict=True)):
@@ -86,7 +86,7 @@ def test_all_options_together_match(backend, page, interleaved, data):
     expected = caches.contiguous(keys, values, 480, starts)
     torch.testing.assert_close(caches.rows_of(cache)[0], expected.keys, equal_nan=True)
     assert same(caches.rows_of(cache)[1], expected.values)
-    assert_rows_match(out, lse, q, keys, values, before=before, after=after, **scoring)
+    assert_rows_match(out, lse, q, keys, values, before=before, after=after, **params)
 
 
 def test_without_a_mask_all_queries_turn_to_the_first_new_slot(backend):

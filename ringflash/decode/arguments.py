@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ringflash.checks import checked_softcap, flag, real_number, whole_number
+from ringflash.decode.step import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, Step
 from ringflash.kernels.contract import DTYPES
-from ringflash.kernels.decode.step import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, Step
 
 INTEGERS = (torch.int32, torch.int64)
 
