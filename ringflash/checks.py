@@ -1,8 +1,9 @@
-"""Checks on plain numbers that users pass."""
+"""Checks on plain values that users pass."""
 
 import math
 import numbers
 import operator
+from pathlib import Path
 from typing import Any
 
 
@@ -35,3 +36,17 @@ def checked_softcap(softcap: float | None) -> float | None:
     if softcap is not None and real_number("softcap", softcap) <= 0:
         raise ValueError(f"softcap must be positive, not {softcap}. For no cap, pass None.")
     return None if softcap is None else float(softcap)
+
+
+def prepare_output(name: str | None) -> None:
+    """Make the folder of a file that a command will write, so that a bad path fails before the work."""
+    if name and Path(name).is_dir():
+        raise ValueError(f"{name} is a folder. Name a file to write.")
+    if name:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+
+
+def prepare_plot(name: str | None) -> None:
+    if name and Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {name!r}.")
+    prepare_output(name)

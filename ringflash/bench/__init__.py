@@ -1,1 +1,1 @@
-"""Benchmarks and planning tools: one module a command."""
+"""Benchmarks: one module for each `ringflash bench` command, and what they share."""

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ringflash import textfiles
-from ringflash.bench.documents import log_normal_documents
 from ringflash.kernels import BACKENDS
 from ringflash.masks.spec import MaskSpec
+from ringflash.planning.documents import log_normal_documents
 
 _SWITCHES = (
     "full",

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from ringflash.bench.race import Run, check_seconds, graphed, race
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import Run, check_seconds, graphed, race
 from ringflash.decode import Cache, decode
 from ringflash.decode.call import has_fp8
 from ringflash.decode.step import FP8, FP8_MAX

@@ -10,11 +10,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ringflash.bench import peers
+from ringflash.bench import baselines
+from ringflash.bench.baselines import Attend
 from ringflash.bench.cases import Case
-from ringflash.bench.peers import Attend
-from ringflash.bench.race import Run, check_seconds, peak_bytes, race
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import Run, check_seconds, peak_bytes, race
 from ringflash.functional import attention
 
 CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
@@ -59,7 +59,9 @@ def main(options: Options) -> None:
 def _all_figures(options: Options, device: torch.device) -> Iterator[Figure]:
     for case in map(Case.parse, options.cases):
         others = {
-            peers.NAMES[name]: peers.peer(name, case, device) for name in options.peers if name != "none"
+            baselines.NAMES[name]: baselines.baseline(name, case, device)
+            for name in options.peers
+            if name != "none"
         }
         entrants = ours(case, device) | {name: attend for name, attend in others.items() if attend}
         try:
@@ -117,7 +119,7 @@ class Check:
         )
         self._dout = torch.zeros_like(dout).index_copy_(1, rows, dout[:, rows])
         exact = [x.detach().float().requires_grad_() for x in (inputs[0][:, rows], *inputs[1:])]
-        attend = partial(peers.unfused, case, case.options(dout.device), rows)
+        attend = partial(baselines.unfused, case, case.options(dout.device), rows)
         self._exact = both(attend, exact, dout[:, rows].float())
 
     def passes(self, name: str, attend: Attend) -> bool:
@@ -126,7 +128,7 @@ class Check:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 out, dq, dk, dv = both(attend, self._inputs, self._dout)
         except RuntimeError as refusal:
-            if name not in peers.NAMES.values():
+            if name not in baselines.NAMES.values():
                 raise
             print(
                 f"{self._case.text}: left out {name}: {str(refusal).splitlines()[0][:200]}", file=sys.stderr

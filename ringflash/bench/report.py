@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ringflash.checks import prepare_output, prepare_plot
+
 FORMAT_VERSION = 1
 
 
@@ -29,21 +31,8 @@ class ReportOptions:
     """Log the figures to this W&B project."""
 
     def __post_init__(self) -> None:
-        check_plot(self.plot)
-        _make_room(self.json)
-
-
-def check_plot(name: str | None) -> None:
-    if name and Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {name!r}.")
-    _make_room(name)
-
-
-def _make_room(name: str | None) -> None:
-    if name and Path(name).is_dir():
-        raise ValueError(f"{name} is a folder. Name a file to write.")
-    if name:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        prepare_plot(self.plot)
+        prepare_output(self.json)
 
 
 class Figure(NamedTuple):

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringflash.bench import kernels
+from ringflash.bench.baselines import Attend
 from ringflash.bench.cases import Case
 from ringflash.bench.links import Slowed, Unplugged
-from ringflash.bench.peers import Attend
-from ringflash.bench.race import Run, race
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import Run, race
 from ringflash.functional import attention
 from ringflash.masks.spans import Spans
 from ringflash.monitor import peers

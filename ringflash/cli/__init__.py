@@ -24,8 +24,8 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("ringflash.training.command", "Train or fine-tune a model.", True),
     "generate": Command("ringflash.cli.generate", "Continue a long prompt."),
-    "plan": Command("ringflash.bench.plan", "Predict a job's work, traffic and memory."),
-    "tune": Command("ringflash.bench.tune", "Find the best tiles for this GPU."),
+    "plan": Command("ringflash.planning.command", "Predict a job's work, traffic and memory."),
+    "tune": Command("ringflash.autotune", "Find the best tiles for this GPU."),
     "doctor": Command("ringflash.doctor.command", "Check the versions, GPUs, kernels and links."),
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),

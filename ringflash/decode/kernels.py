@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ringflash.decode import step
 from ringflash.decode.memory import Row, append, item, items, load_rotated, load_tile, locate
-from ringflash.kernels.scores import LOG2_E
+from ringflash.kernels.common.score_mod import LOG2_E
 
 UNBOUNDED = tl.constexpr(step.UNBOUNDED)
 

@@ -10,8 +10,8 @@ from ringflash.decode import kernels
 from ringflash.decode.memory import Shape
 from ringflash.decode.step import FP8, MAX_SPLITS, Step
 from ringflash.kernels import tuning
-from ringflash.kernels.operands import tile_width
-from ringflash.kernels.target import current_target
+from ringflash.kernels.common.operands import tile_width
+from ringflash.kernels.common.target import current_target
 
 
 class Tiles(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.kernels import dropout
+from ringflash.kernels.common import dropout
 from ringflash.kernels.contract import (
     LOG2_E,
     LOWEST,

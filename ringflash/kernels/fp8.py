@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringflash.kernels.operands import tile_width
+from ringflash.kernels.common.operands import tile_width
+from ringflash.kernels.common.tile_ranges import place_of
 from ringflash.kernels.portable.tiles import Strided, strided
-from ringflash.kernels.sweeps import place_of
 
 TAIL = tl.constexpr(16)  # bytes after a row's codes. They hold its scale four times
 VALUE_BLOCK = tl.constexpr(2048)  # values that share a scale; for keys, it is one tile

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringflash.kernels import dropout, eager
+from ringflash.kernels import eager
+from ringflash.kernels.common import dropout
 from ringflash.kernels.contract import (
     LARGEST_TILE,
     LOG2_E,

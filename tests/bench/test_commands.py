@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ringflash import cli
-from ringflash.bench import kernels, plan
+from ringflash.bench import kernels
 from ringflash.bench.cases import Case
 from ringflash.training.data.tokenizer import Tokenizer
 from tests import ranks
@@ -113,23 +113,6 @@ def test_monitoring_is_timed_beside_none(tmp_path):
     assert entrants(found) == {"monitored", "unmonitored"}
 
 
-def test_plan_recommends_a_ring_that_fits_and_draws_it(tmp_path, capsys):
-    cli.main(["plan", "--tokens", "524288", "--gpus", "16", "--plot", str(tmp_path / "plan.svg")])
-    output = capsys.readouterr().out
-    assert "Projected, not measured" in output and "too large" in output
-    assert "Recommended: --ring-size 16 " in output and "<svg" in (tmp_path / "plan.svg").read_text()
-
-
-def test_a_projection_is_the_compute_on_quick_links_and_the_transfers_on_slow_ones():
-    def seconds(speed):
-        rates = {"forward_tflops": 500, "backward_tflops": 500, "node_speed": speed}
-        [choice] = plan.choices_for(plan.Options(ring_size=8, head_parallel=1, **rates))
-        return choice.attention_seconds
-
-    assert seconds(1e9) == pytest.approx(32 * 3.5 * 4 * 128 * 32 * 2**35 / 8 / 500e12, rel=0.001)
-    assert seconds(1e-3) == pytest.approx(32 * 4 * 7 * 32768 * 4096 / 1e6, rel=0.1)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -138,8 +121,6 @@ def test_a_projection_is_the_compute_on_quick_links_and_the_transfers_on_slow_on
         ("bench kernels --cases many", "must start with TOKENS"),
         ("bench kernels --plot a.txt", "must end in .png"),
         ("bench ring --cases 4K,fp8", "cannot compare fp8"),
-        ("plan --gpus 6 --ring-size 4", "No such ring"),
-        ("plan --tokens 99999999999", "at most 16,777,216"),
         ("tune --sizes 48", "--sizes takes any of"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 import triton
 
 import ringflash
-from ringflash.bench.documents import log_normal_documents
+from ringflash.planning.documents import log_normal_documents
 from tests.reference import BACKENDS, assert_matches, differentiate, inputs, visible
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKENDS[1:])]

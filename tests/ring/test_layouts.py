@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringflash
-from ringflash.bench.documents import log_normal_documents
 from ringflash.bench.links import Unplugged
 from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams
 from ringflash.masks.spec import MaskSpec
+from ringflash.planning.documents import log_normal_documents
 from ringflash.ring.balance import Hints
 from ringflash.ring.placement import STRATEGIES, place
 from ringflash.ring.plan import Planner

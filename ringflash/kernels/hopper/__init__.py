@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ringflash.kernels.common.target import current_target
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.kernels.hopper.backward_pass import backward
 from ringflash.kernels.hopper.forward_pass import forward
 from ringflash.kernels.portable import rounded, row_stats
-from ringflash.kernels.target import current_target
 
 NAME = "hopper"
 

@@ -9,6 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from ringflash.kernels.common.launcher import Launcher
+from ringflash.kernels.common.score_mod import Shaping
+from ringflash.kernels.common.tile_ranges import key_grid, padded, place_of, spans_of, sweep_of
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.hopper.backward_steps import (
     Channels,
@@ -33,10 +36,7 @@ from ringflash.kernels.hopper.pipeline import (
     wait_filled,
     width_of,
 )
-from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.portable.backward_pass import add_dq
-from ringflash.kernels.scores import Shaping
-from ringflash.kernels.sweeps import key_grid, padded, place_of, spans_of, sweep_of
 
 
 def backward(

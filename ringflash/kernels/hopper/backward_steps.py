@@ -10,6 +10,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ringflash.kernels.common.score_mod import (
+    Shaping,
+    dropped,
+    key_tokens,
+    logits,
+    query_tokens,
+    score_gradient,
+    slope_of,
+    weights,
+)
+from ringflash.kernels.common.tile_ranges import Place, Sweep, load_spans, padded, within
 from ringflash.kernels.hopper.pipeline import (
     Channel,
     column_numbers,
@@ -29,17 +40,6 @@ from ringflash.kernels.hopper.pipeline import (
     wait_filled,
     zeros,
 )
-from ringflash.kernels.scores import (
-    Shaping,
-    dropped,
-    key_tokens,
-    logits,
-    query_tokens,
-    score_gradient,
-    slope_of,
-    weights,
-)
-from ringflash.kernels.sweeps import Place, Sweep, load_spans, padded, within
 
 TURN = gl.constexpr(10)  # named barriers 10 and 11: whose turn it is to compute P and dS
 TOGETHER = gl.constexpr(8)  # a named barrier for the two warpgroups

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ringflash.kernels.common.score_mod import Shaping, Token, dropped
 from ringflash.kernels.fp8 import VALUE_BLOCK, Scales
 from ringflash.kernels.hopper.forward_steps import (
     TURN,
@@ -31,7 +32,6 @@ from ringflash.kernels.hopper.pipeline import (
     wait_filled,
     zeros,
 )
-from ringflash.kernels.scores import Shaping, Token, dropped
 
 
 @gluon.jit

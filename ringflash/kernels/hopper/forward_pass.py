@@ -13,6 +13,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ringflash.kernels import fp8
+from ringflash.kernels.common.launcher import Launcher
+from ringflash.kernels.common.operands import early_tiles, ends
+from ringflash.kernels.common.score_mod import Shaping, query_tokens, slope_of
+from ringflash.kernels.common.tile_ranges import (
+    Place,
+    Sweep,
+    heads_per_program,
+    is_early,
+    load_spans,
+    padded,
+    place_of,
+    query_grid,
+    spans_of,
+    sweep_of,
+)
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
 from ringflash.kernels.hopper.forward_fp8 import sweep_fp8
 from ringflash.kernels.hopper.forward_state import (
@@ -46,21 +61,6 @@ from ringflash.kernels.hopper.pipeline import (
     tiles_of,
     wait_filled,
     width_of,
-)
-from ringflash.kernels.launcher import Launcher
-from ringflash.kernels.operands import early_tiles, ends
-from ringflash.kernels.scores import Shaping, query_tokens, slope_of
-from ringflash.kernels.sweeps import (
-    Place,
-    Sweep,
-    heads_per_program,
-    is_early,
-    load_spans,
-    padded,
-    place_of,
-    query_grid,
-    spans_of,
-    sweep_of,
 )
 
 LARGEST_SUM = gl.constexpr(2.0**64)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ringflash.kernels.common.score_mod import LOWEST, finished
 from ringflash.kernels.hopper.pipeline import by_row, column_numbers, row_numbers, zeros
-from ringflash.kernels.scores import LOWEST, finished
 
 
 class Memory(NamedTuple):

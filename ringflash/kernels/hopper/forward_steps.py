@@ -10,6 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ringflash.kernels.common.score_mod import Shaping, Token, dropped, key_tokens, logits, weights
+from ringflash.kernels.common.tile_ranges import Sweep, within
 from ringflash.kernels.hopper.pipeline import (
     Channel,
     by_row,
@@ -23,8 +25,6 @@ from ringflash.kernels.hopper.pipeline import (
     tile,
     wait_filled,
 )
-from ringflash.kernels.scores import Shaping, Token, dropped, key_tokens, logits, weights
-from ringflash.kernels.sweeps import Sweep, within
 
 TRACK, HOLD = gl.constexpr(0), gl.constexpr(1)
 TURN = gl.constexpr(8)  # named barriers 8 and 9: whose turn it is to start products

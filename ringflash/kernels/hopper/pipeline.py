@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ringflash.kernels.common.operands import aligned, tile_width
 from ringflash.kernels.hopper.dialect import copy_to_shared, described
-from ringflash.kernels.operands import aligned, tile_width
 
 _FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
     "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ringflash.kernels.common.target import interpreting
 from ringflash.kernels.portable.backward_pass import backward
 from ringflash.kernels.portable.forward_pass import forward
 from ringflash.kernels.portable.rows import rounded, row_stats
-from ringflash.kernels.target import interpreting
 
 NAME = "portable"
 

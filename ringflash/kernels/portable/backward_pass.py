@@ -7,6 +7,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ringflash.kernels.common.score_mod import (
+    Shaping,
+    dropped,
+    key_tokens,
+    logits,
+    query_tokens,
+    score_gradient,
+    slope_of,
+    weights,
+)
+from ringflash.kernels.common.tile_ranges import (
+    key_grid,
+    load_spans,
+    padded,
+    place_of,
+    query_grid,
+    spans_of,
+    sweep_of,
+    within,
+)
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.portable.tiles import (
     Source,
@@ -18,26 +38,6 @@ from ringflash.kernels.portable.tiles import (
     steps_in,
     tiles_for,
     width,
-)
-from ringflash.kernels.scores import (
-    Shaping,
-    dropped,
-    key_tokens,
-    logits,
-    query_tokens,
-    score_gradient,
-    slope_of,
-    weights,
-)
-from ringflash.kernels.sweeps import (
-    key_grid,
-    load_spans,
-    padded,
-    place_of,
-    query_grid,
-    spans_of,
-    sweep_of,
-    within,
 )
 
 _SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]

@@ -3,19 +3,8 @@
 import triton
 import triton.language as tl
 
-from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
-from ringflash.kernels.operands import early_tiles, ends
-from ringflash.kernels.portable.tiles import (
-    Source,
-    dense_tile,
-    load_tile,
-    product,
-    source,
-    step_start,
-    steps_in,
-    tiles_for,
-)
-from ringflash.kernels.scores import (
+from ringflash.kernels.common.operands import early_tiles, ends
+from ringflash.kernels.common.score_mod import (
     LOWEST,
     Shaping,
     dropped,
@@ -26,7 +15,7 @@ from ringflash.kernels.scores import (
     slope_of,
     weights,
 )
-from ringflash.kernels.sweeps import (
+from ringflash.kernels.common.tile_ranges import (
     is_early,
     load_spans,
     padded,
@@ -35,6 +24,17 @@ from ringflash.kernels.sweeps import (
     spans_of,
     sweep_of,
     within,
+)
+from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
+from ringflash.kernels.portable.tiles import (
+    Source,
+    dense_tile,
+    load_tile,
+    product,
+    source,
+    step_start,
+    steps_in,
+    tiles_for,
 )
 
 

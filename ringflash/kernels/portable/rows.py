@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ringflash.kernels.common.launcher import Launcher
+from ringflash.kernels.common.score_mod import LOG2_E
+from ringflash.kernels.common.tile_ranges import padded, place_of
 from ringflash.kernels.contract import Result, new_stats
-from ringflash.kernels.launcher import Launcher
 from ringflash.kernels.portable.tiles import Strided, load_tile, strided
-from ringflash.kernels.scores import LOG2_E
-from ringflash.kernels.sweeps import padded, place_of
 
 _ROUNDED_AT_ONCE = 2048
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ringflash.kernels import tuning
-from ringflash.kernels.operands import aligned, tile_width
-from ringflash.kernels.sweeps import Sweep
-from ringflash.kernels.target import current_target
+from ringflash.kernels.common.operands import aligned, tile_width
+from ringflash.kernels.common.target import current_target
+from ringflash.kernels.common.tile_ranges import Sweep
 
 Kernel = Literal["forward", "dq", "dkdv"]
 

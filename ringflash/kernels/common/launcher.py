@@ -7,7 +7,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from ringflash.kernels.target import current_device, interpreting
+from ringflash.kernels.common.target import current_device, interpreting
 
 _MOST_KEPT = 64
 _PLAIN = frozenset([type(None), bool, int, float])

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ringflash.kernels import contract
+from ringflash.kernels.common.target import current_target
 from ringflash.kernels.contract import Keys
-from ringflash.kernels.target import current_target
 
 LARGEST_TILE = tl.constexpr(contract.LARGEST_TILE)
 

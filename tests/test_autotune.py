@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from ringflash import cli
-from ringflash.bench import kernels, tune
+from ringflash import autotune, cli
+from ringflash.bench import kernels
 from ringflash.kernels import choice, portable, tuning
 from tests.reference import DEVICE, GPU, inputs
 
@@ -35,9 +35,9 @@ def test_the_fastest_right_choices_are_stored_and_found_again(monkeypatch, capsy
         add_dq(queries, keys, params, dout, stats, dq)
         dq *= 2 if portable.tiles.tiles_for("dq", Q, Q).own == 32 else 1
 
-    for module in (tune, kernels):
+    for module in (autotune, kernels):
         monkeypatch.setattr(module, "race", race)
-    monkeypatch.setattr(tune, "_compile_all", lambda *_: None)
+    monkeypatch.setattr(autotune, "_compile_all", lambda *_: None)
     monkeypatch.setattr(portable.backward_pass, "add_dq", spoiled)
     search = "--sizes 32 --warps 4 --stages 2 --seconds 0.001"
     cli.main(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ringflash.kernels import contract, dropout
+from ringflash.kernels import contract
+from ringflash.kernels.common import dropout
 from ringflash.kernels.contract import AttentionParams, Keys, Queries
 
 LOG2_E = tl.constexpr(contract.LOG2_E)

@@ -12,12 +12,12 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from ringflash.bench.documents import log_normal_documents
-from ringflash.bench.links import Unplugged
-from ringflash.bench.projection import Machines, Model, Projection, project
-from ringflash.bench.report import check_plot
+from ringflash.checks import prepare_plot
 from ringflash.masks.spec import MaskSpec
+from ringflash.planning.documents import log_normal_documents
+from ringflash.planning.projection import Machines, Model, Projection, project
 from ringflash.ring.balance import Hints
+from ringflash.ring.link import Link
 from ringflash.ring.placement import place
 from ringflash.ring.plan import Planner
 
@@ -70,7 +70,7 @@ class Options:
     """Draw the recommended ring's ranks into this .png, .svg or .pdf file."""
 
     def __post_init__(self) -> None:
-        check_plot(self.plot)
+        prepare_plot(self.plot)
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not 0 < value <= (limit := _LIMITS.get(name, 10**9)):
                 raise ValueError(
@@ -160,7 +160,7 @@ def _planning_seconds(choice: Choice, options: Options) -> float:
     for lengths in _sequences(options):
         start = time.perf_counter()
         placement = place(options.tokens, choice.size, lengths, options.strategy, *hints, choice.team)
-        Planner(Unplugged(choice.size, 0), placement, {}).route(
+        Planner(Link(tuple(range(choice.size)), 0), placement, {}).route(
             MaskSpec(*hints, (tuple(lengths),)), torch.device("cpu")
         )
         seconds.append(time.perf_counter() - start)

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ringflash.kernels import hopper, launcher
+from ringflash.kernels import hopper
+from ringflash.kernels.common import launcher
 from ringflash.kernels.hopper import backward_pass, forward_pass, pipeline
 from ringflash.kernels.portable import rows
 from tests.kernels import offline

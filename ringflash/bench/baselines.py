@@ -18,7 +18,7 @@ NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention 2", "flex": "FlexAttention",
 _MOST_UNFUSED_SCORES = 2**31
 
 
-def peer(name: str, case: Case, device: torch.device) -> Attend | None:
+def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
     """None if that peer cannot express the case."""
     options = case.options(device)
     if name == "unfused":

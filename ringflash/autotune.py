@@ -16,15 +16,15 @@ from rich.console import Console
 from rich.progress import track
 from triton.runtime.errors import OutOfResources
 
-from ringflash.bench import decode, kernels, peers
+from ringflash.bench import baselines, decode, kernels
 from ringflash.bench.cases import Case
-from ringflash.bench.race import Run, check_seconds, race
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import Run, check_seconds, race
 from ringflash.decode import portable as decoding
 from ringflash.functional import attention
 from ringflash.kernels import BACKENDS, refusal, tuning
+from ringflash.kernels.common.target import interpreting
 from ringflash.kernels.portable import tiles as portable
-from ringflash.kernels.target import interpreting
 
 LEAST_GAIN = 1.5  # over unfused attention, below which a shape is flagged
 
@@ -165,7 +165,7 @@ def _winner(seconds: Mapping[Any, float], built_in: Any) -> Any:
 def _choose_backend(case: Case, options: Options) -> Iterator[Figure]:
     q, _, v, _ = case.inputs(_device())
     entrants = {name: _attention(case, name) for name in BACKENDS if refusal(name, q, v) is None}
-    unfused = peers.peer("unfused", case, _device())
+    unfused = baselines.baseline("unfused", case, _device())
     figures = list(
         kernels.figures(
             case, entrants | ({"unfused": unfused} if unfused else {}), _device(), 3, options.seconds
@@ -191,7 +191,7 @@ def _choose_backend(case: Case, options: Options) -> Iterator[Figure]:
             )
 
 
-def _attention(case: Case, backend: str) -> peers.Attend:
+def _attention(case: Case, backend: str) -> baselines.Attend:
     return partial(attention, **case.options(_device()), backend=backend)
 
 
