@@ -77,16 +77,11 @@ def _check_targets(targets: Tensor, shape: torch.Size, vocabulary: int) -> None:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        softcap: float | None,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softcap: float | None
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.softcap = softcap
-        return _sweep(hidden, targets, Head(weight, bias, softcap))
+        return _run_tiles(hidden, targets, Head(weight, bias, softcap))
 
     @staticmethod
     @once_differentiable
@@ -94,24 +89,19 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         head = Head(weight, bias, ctx.softcap)
         gradients = _allocate(hidden, head, ctx.needs_input_grad)
-        _sweep(hidden, targets, head, upstream.contiguous(), gradients)
+        _run_tiles(hidden, targets, head, upstream.contiguous(), gradients)
         return *gradients, None, None
 
 
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        softcap: float | None,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softcap: float | None
     ) -> Tensor:
         head = Head(weight, bias, softcap)
         gradients = _allocate(hidden, head, ctx.needs_input_grad)
         upstream = torch.full(targets.shape, -1.0, dtype=torch.float32, device=targets.device)
-        loss = -_sweep(hidden, targets, head, upstream, gradients).sum()
+        loss = -_run_tiles(hidden, targets, head, upstream, gradients).sum()
         ctx.save_for_backward(*gradients)
         ctx.dtype = hidden.dtype
         return loss
@@ -137,7 +127,7 @@ def _allocate(hidden: Tensor, head: Head, needed: tuple[bool, ...]) -> _Gradient
     )
 
 
-def _sweep(
+def _run_tiles(
     hidden: Tensor,
     targets: Tensor,
     head: Head,

@@ -14,7 +14,7 @@ def _copy_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 
-class Parked:
+class OffloadedTensor:
     """A tensor with a copy on the host, and at times on its device.
 
     Device memory is allocated on the compute stream, and freed only once that stream has been told
@@ -31,7 +31,7 @@ class Parked:
         self._copy(self._host, self._resident)
 
     def release(self) -> None:
-        """Give up the device's copy."""
+        """Free the device's copy."""
         self._wait()
         self._resident = None
 
@@ -64,29 +64,29 @@ class Parked:
     __del__ = _wait
 
 
-class Shelf:
-    """What one call of one layer has parked. It knows the call before it, which is needed next."""
+class LayerOffload:
+    """The offloaded tensors of one layer call. Backward prefetches those of the call before it."""
 
-    def __init__(self, previous: "Shelf | None") -> None:
+    def __init__(self, previous: "LayerOffload | None") -> None:
         self._previous = weakref.ref(previous) if previous else lambda: None
-        self._parked: weakref.WeakSet[Parked] = weakref.WeakSet()
+        self._tensors: weakref.WeakSet[OffloadedTensor] = weakref.WeakSet()
 
-    def park(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start moving a tensor to the host. The result brings it back."""
-        parked = Parked(tensor)
-        self._parked.add(parked)
-        return partial(self._take, parked)
+    def offload(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start moving a tensor to the host. Calling the result returns it."""
+        offloaded = OffloadedTensor(tensor)
+        self._tensors.add(offloaded)
+        return partial(self._take, offloaded)
 
     def release_previous(self) -> None:
-        """Call once the layer is launched: the one before has had that long to leave."""
+        """Free the previous layer's device copies. Call it once this layer is launched, to hide the copy."""
         if previous := self._previous():
-            for parked in previous._parked:
-                parked.release()
+            for offloaded in previous._tensors:
+                offloaded.release()
 
-    def _take(self, parked: Parked) -> Tensor:
+    def _take(self, offloaded: OffloadedTensor) -> Tensor:
         """Return a tensor, and fetch the previous layer's while this one runs backward."""
-        tensor = parked.take()
+        tensor = offloaded.take()
         if previous := self._previous():
-            for other in previous._parked:
+            for other in previous._tensors:
                 other.prefetch()
         return tensor

@@ -44,7 +44,7 @@ def _forward(function: TokenWise, inputs: Sequence[Tensor]) -> Tensor:
 
 
 class _Forward(torch.autograd.Function):
-    """The values. It comes after `_Backward` and saves nothing.
+    """Computes the values. It is applied after `_Backward`, and saves nothing.
 
     A checkpoint stops recomputing at the last tensor saved, so it never runs this a second time.
     """
@@ -59,7 +59,7 @@ class _Forward(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
-    """The gradients. Its result is a placeholder of the right shape that takes no memory."""
+    """Computes the gradients. Its result is a placeholder of the right shape that takes no memory."""
 
     @staticmethod
     def forward(ctx: Any, function: TokenWise, count: int, *tensors: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import transformers
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
-    """From a folder, or from the hub. What can only be a path is never looked up there."""
+    """Load a config from a folder or the hub. A name that can only be a path is not looked up there."""
     path = Path(name)
     if path.is_dir() and not (path / "config.json").exists():
         raise ValueError(f"{name} holds no config.json. A run's model is in its folder model/.")
@@ -22,6 +22,6 @@ def head_size(config: Any) -> int:
 
 
 def window_of(config: Any) -> int | None:
-    """The window that every layer has, if there is one: a hint for dealing tokens to ranks."""
+    """The window that every layer has, if there is one: a hint for partitioning tokens."""
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
     return (getattr(config, "sliding_window", None) or None) if kinds == {"sliding_attention"} else None

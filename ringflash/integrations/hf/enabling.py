@@ -1,4 +1,4 @@
-"""`enable`: the few things that are changed on a model."""
+"""`enable`: it checks a model and its options, and applies the patches."""
 
 from functools import partial
 from typing import TypeVar
@@ -7,9 +7,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ringflash.checks import flag
-from ringflash.integrations.hf import attention, families, generation, internals, rope, tokenwise
-from ringflash.integrations.hf.calls import decoder_forward
-from ringflash.integrations.hf.loss import model_forward
+from ringflash.integrations.hf import families, internals
+from ringflash.integrations.hf.generation import cuda_graph, generate
 from ringflash.integrations.hf.modules import (
     layers,
     override,
@@ -17,8 +16,11 @@ from ringflash.integrations.hf.modules import (
     transformer_in,
     unshare_config,
 )
+from ringflash.integrations.hf.patches import attention, rope, tokenwise
+from ringflash.integrations.hf.patches.decoder import decoder_forward
+from ringflash.integrations.hf.patches.head import model_forward
 from ringflash.kernels.choice import checked_backend, is_fp8
-from ringflash.memory.checkpoint import Checkpoint
+from ringflash.memory.activation_checkpoint import ActivationCheckpoint
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,21 +56,22 @@ def enable(
     families.check(core, flag("allow_untested", allow_untested))
     decoder = core.get_decoder()
     mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
-    twins = rope.twins_for(decoder)
+    rotaries = rope.fp32_copies(decoder)
     forward = partial(model_forward, flag("tiled_loss", tiled_loss))
     _set_checkpointing(core, checkpointing, offload)  # The last step that can refuse.
 
     remove_overrides(core)
     unshare_config(core)
     attention.use(core, attention.NAMES[None if precision else backend, precision])
-    rope.install(twins)
+    rope.install(rotaries)
     unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
     for module in mlps + unfused if tiled_mlp else ():
         tokenwise.tile(module)
     override(decoder, "forward", decoder_forward)
     if core.can_generate():
         override(core, "forward", forward)
-        generation.install(core)
+        override(core, "generate", generate.generate)
+        override(core, "get_compiled_call", cuda_graph.decoding_call)
         vars(core)["ringflash_enabled"] = True
     return model
 
@@ -85,11 +88,11 @@ def _set_checkpointing(model: PreTrainedModel, checkpointing: bool, offload: boo
     if checkpointing and not layers(model):
         raise ValueError(f"{type(model).__name__} has no layers that Transformers can checkpoint.")
     if checkpointing:
-        internals.set_checkpointing(model.get_decoder(), Checkpoint(offload))
+        internals.set_checkpointing(model.get_decoder(), ActivationCheckpoint(offload))
     elif is_checkpointed(model):
         internals.set_checkpointing(model.get_decoder(), None)
 
 
 def is_checkpointed(model: nn.Module) -> bool:
     """Whether `enable` has set up checkpointing, as opposed to Transformers or nobody."""
-    return any(isinstance(internals.checkpointing_of(layer), Checkpoint) for layer in layers(model))
+    return any(isinstance(internals.checkpointing_of(layer), ActivationCheckpoint) for layer in layers(model))

@@ -35,13 +35,8 @@ _REFUSED = {
     "bloom": _ALIBI,
     "jamba": _RECURRENT,
     "lfm2": _CONVOLVED,
-    "llama4": _LLAMA4,
-    "llama4_text": _LLAMA4,
-    "qwen3_5": _RECURRENT,
-    "qwen3_5_moe": _RECURRENT,
-    "qwen3_5_moe_text": _RECURRENT,
-    "qwen3_5_text": _RECURRENT,
-    "qwen3_next": _RECURRENT,
+    **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"], _RECURRENT),
 }
 _REFUSED_SETTINGS = {
     "add_cross_attention": "cross-attention is not sharded",

@@ -45,7 +45,7 @@ def turn_off_checkpointing(training_arguments: Any) -> None:
 
 
 def set_deepspeed_batch(held: Any, size: int) -> None:
-    """Change the batch size in Trainer's DeepSpeed config, and withdraw its complaint about the old one."""
+    """Change the batch size in Trainer's DeepSpeed config, and drop the mismatch that it recorded."""
     held.config["train_batch_size"] = size
     held.mismatches[:] = [line for line in held.mismatches if "ds train_batch_size=" not in line]
 

@@ -1,7 +1,7 @@
-"""What travels through a model in place of its attention mask.
+"""The objects that an enabled model passes to its layers in place of an attention mask tensor.
 
 The mask is the one argument that every model hands to every attention call, also when a checkpoint
-recomputes. So it is a small object that knows which keys each query sees, and how to attend to them.
+recomputes. So these objects carry the layout or the padding, and call `ringflash.attention` with it.
 """
 
 import copy
@@ -18,7 +18,7 @@ from ringflash.integrations.hf import internals
 FEW_QUERIES = 16  # up to here, queries against a cache go to the decoding kernel
 
 
-class Slots(NamedTuple):
+class Extent(NamedTuple):
     """Where a call's queries and keys stand in the whole sequence."""
 
     queries: int
@@ -27,13 +27,13 @@ class Slots(NamedTuple):
     first_key: int
 
 
-class Mask:
+class ModelMask:
     # Transformers reshapes and casts masks of fewer dimensions, and looks at nothing else.
     ndim = 4
     shape = (0, 0, 0, 0)
     window: int | None = None
 
-    def bind(self, slots: Slots, window: int | None) -> "Mask":
+    def bind(self, extent: Extent, window: int | None) -> "ModelMask":
         """The mask for one kind of layer in one forward call."""
         bound = copy.copy(self)
         bound.window = window
@@ -51,21 +51,21 @@ def build_mask(
     mask_function: Callable[..., Any],
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Mask | Tensor | None = None,
+    attention_mask: ModelMask | Tensor | None = None,
     local_size: int | None = None,
     **_: Any,
-) -> Mask:
+) -> ModelMask:
     """Transformers' `AttentionMaskInterface`."""
     if not internals.is_plain_mask(mask_function, local_size):
         raise ValueError(
             "The model asks for a mask other than a causal or sliding one, such as bidirectional or chunked "
             "attention, which is not supported. If it is a plain decoder, call hf.enable(model) first."
         )
-    mask = attention_mask if isinstance(attention_mask, Mask) else Rows(attention_mask)
-    return mask.bind(Slots(q_length, kv_length, q_offset, kv_offset), local_size)
+    mask = attention_mask if isinstance(attention_mask, ModelMask) else BatchMask(attention_mask)
+    return mask.bind(Extent(q_length, kv_length, q_offset, kv_offset), local_size)
 
 
-class Sharded(Mask):
+class ShardMask(ModelMask):
     """This rank's part of a sequence that a ring shares."""
 
     def __init__(self, layout: Any, largest_position: int, spans: ringflash.Spans | None = None) -> None:
@@ -77,15 +77,15 @@ class Sharded(Mask):
         )
 
 
-class Rows(Mask):
+class BatchMask(ModelMask):
     """A batch on one device, as the caller describes it: its padding and its positions."""
 
     def __init__(self, real: Tensor | None, positions: Tensor | None = None) -> None:
         self.real = None if real is None else real.bool()
         self.positions = positions
 
-    def bind(self, slots: Slots, window: int | None) -> Mask:
-        return Local(self, slots, window)
+    def bind(self, extent: Extent, window: int | None) -> ModelMask:
+        return LayerMask(self, extent, window)
 
     @cached_property
     def starts(self) -> Tensor | None:
@@ -97,20 +97,20 @@ class Rows(Mask):
         return self.real is None or not (self.real[:, :-1] & ~self.real[:, 1:]).any()
 
 
-class Local(Mask):
-    """`Rows`, for one kind of layer. Padding is seen by nothing, and sees what came before it."""
+class LayerMask(ModelMask):
+    """`BatchMask`, for one kind of layer. No query sees padding, and a padded query sees earlier keys."""
 
-    def __init__(self, rows: Rows, slots: Slots, window: int | None) -> None:
-        self.rows, self.window, self._slots = rows, window, slots
+    def __init__(self, batch: BatchMask, extent: Extent, window: int | None) -> None:
+        self.batch, self.window, self._extent = batch, window, extent
         # Worked out now: a static cache advances `first_query` in place.
-        self._filled = slots.first_query + (slots.queries - slots.first_key)
+        self._filled = extent.first_query + (extent.queries - extent.first_key)
 
-    def bind(self, slots: Slots, window: int | None) -> Mask:
-        return Local(self.rows, slots, window)
+    def bind(self, extent: Extent, window: int | None) -> ModelMask:
+        return LayerMask(self.batch, extent, window)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         few = q.shape[1] <= FEW_QUERIES and q.shape[1] < k.shape[1]
-        if few and can_decode(q, k, v, options) and self.rows.only_left_padded:
+        if few and can_decode(q, k, v, options) and self.batch.only_left_padded:
             return decode(q, k, v, self._filled, starts=self._starts, window=self.window, **options)[0]
         filled, spans, order = self._spans
         if filled < k.shape[1]:
@@ -123,18 +123,20 @@ class Local(Mask):
 
     @cached_property
     def _starts(self) -> Tensor | None:
-        return None if self.rows.starts is None else (self.rows.starts - self._slots.first_key).clamp(min=0)
+        return (
+            None if self.batch.starts is None else (self.batch.starts - self._extent.first_key).clamp(min=0)
+        )
 
     @cached_property
     @torch.compiler.disable
     def _spans(self) -> tuple[int, ringflash.Spans | None, Tensor | None]:
-        """The number of keys; spans, unless the mask is plain; and an order of keys that they need."""
-        keys, queries = int(self._filled), self._slots.queries
+        """The number of keys, the spans (None if plainly causal), and the order to put the keys in."""
+        keys, queries = int(self._filled), self._extent.queries
         real = self._real_keys(keys)
         own = torch.arange(keys - queries, keys, device="cpu")[None]
         first = torch.zeros_like(own)
-        if self.rows.positions is not None and self.rows.positions.ndim == 2 and queries == keys:
-            first = _document_starts(self.rows.positions.cpu(), real)
+        if self.batch.positions is not None and self.batch.positions.ndim == 2 and queries == keys:
+            first = _document_starts(self.batch.positions.cpu(), real)
         if real.all() and not first.any():
             return keys, None, None
         if self.window is not None:
@@ -142,14 +144,14 @@ class Local(Mask):
         return keys, *_skipping_padding(first, own + 1, real)
 
     def _real_keys(self, keys: int) -> Tensor:
-        if self.rows.real is None:
+        if self.batch.real is None:
             return torch.ones(1, keys, dtype=torch.bool, device="cpu")
-        first, given = self._slots.first_key, self.rows.real.shape[1]
+        first, given = self._extent.first_key, self.batch.real.shape[1]
         if given < first + keys:
             raise ValueError(
                 f"attention_mask covers {given} tokens, but with the cache there are {first + keys}."
             )
-        return self.rows.real[:, first : first + keys].cpu()
+        return self.batch.real[:, first : first + keys].cpu()
 
 
 def can_decode(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:

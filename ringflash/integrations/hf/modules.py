@@ -1,6 +1,7 @@
 """Finding a model's parts, and replacing a method on one instance."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
@@ -46,6 +47,13 @@ def override(module: nn.Module, method: str, function: Callable[..., Any]) -> No
     stock = getattr(module, method)
     names = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not be picklable.
     setattr(module, method, update_wrapper(_Override(function, module, stock), stock, names, updated=()))
+
+
+def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments as keywords."""
+    if not args:
+        return kwargs
+    return dict(**dict(zip(inspect.signature(function).parameters, args, strict=False)), **kwargs)
 
 
 def remove_overrides(model: nn.Module) -> None:

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from ringflash.integrations.hf import attention, internals
+from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.enabling import enable, is_checkpointed
 from ringflash.integrations.hf.modules import transformer_in
+from ringflash.integrations.hf.patches import attention
 from ringflash.ring import Ring
 from ringflash.ring.batches import shard_uncounted
 from ringflash.ring.packing import IGNORED
@@ -146,7 +147,7 @@ class RingTrainer(Trainer):
                 raise ValueError(f"RingTrainer cannot use {name}: {reason}.")
 
     def _prepare_loader(self, loader: DataLoader[Any], **_: Any) -> DataLoader[Any]:
-        """Accelerate's preparation, dealing to rings instead of ranks. Whole batches stay on the host."""
+        """Accelerate's preparation, with a batch for each ring, not each rank. Batches stay on the host."""
         if self._evaluating:
             return loader
         loading = self.accelerator.dataloader_config
@@ -169,7 +170,7 @@ def _without_routers(model: nn.Module) -> dict[str, bool]:
 
 
 class _EachOnce:
-    """Deals a loader's batches to the rings. A ring that is left over gets one with no targets.
+    """Gives each batch of a loader to one ring. A ring left without gets a batch with no targets.
 
     So no sample counts twice, and all ranks make as many calls, which sharded weights need.
     """

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringflash.checks import whole_number
-from ringflash.integrations.hf import attention, internals
+from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.modules import evaluating, transformer_in
+from ringflash.integrations.hf.patches import attention
 from ringflash.ring import Ring
 from ringflash.ring.batches import shard_uncounted
 
@@ -20,7 +21,7 @@ _TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.01, torch.float32: 1e-4}
 def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     """Compare an enabled model, sharded over `ring`, with Transformers' eager attention on one device.
 
-    The input is two documents of random tokens, dealt out token by token so that no rank has a
+    The input is two documents of random tokens, striped over the ranks so that no rank has a
     token's neighbours. Every rank calls it. It returns the outputs' mean relative error, and raises
     a ValueError if rounding cannot explain that.
     """
@@ -32,9 +33,7 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0), device="cpu")
     documents = ids.tensor_split([tokens // 4])
     positions = torch.cat([torch.arange(len(document), device="cpu") for document in documents])
-    shard = shard_uncounted(
-        ring, {"input_ids": ids[None], "position_ids": positions[None]}, strategy="striped"
-    )
+    shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy="striped")
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
     with evaluating(model):
         sharded = shard["layout"].restore(model(**inputs)[0])[0]

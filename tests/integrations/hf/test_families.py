@@ -61,44 +61,6 @@ def test_the_stock_loss_on_whole_logits_works_on_shards_too(family):
     )
 
 
-_SCALED = {"factor": 4.0, "original_max_position_embeddings": 30}
-ROPES = {
-    "linear": {"factor": 4.0},
-    "dynamic": {"factor": 4.0},
-    "yarn": _SCALED,
-    "llama3": _SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "longrope": _SCALED | {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]},
-}
-
-
-@pytest.mark.parametrize("kind", ROPES)
-def test_rope_scales_by_the_whole_sequence(kind):
-    """One rank stops before position 30, where `dynamic` and `longrope` begin to scale."""
-    rope = {"rope_type": kind, "rope_theta": 100.0, **ROPES[kind]}
-    changes = {"rope_parameters": rope, "max_position_embeddings": 30 if kind == "dynamic" else 120}
-    texts = documents(36)
-    assert_same(
-        ranks.run(2, sharded_step, "llama", changes, packed(texts))[0], stock_step("llama", changes, texts)
-    )
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_positions_that_start_at_100_are_kept(family):
-    got = ranks.run(2, sharded_step, family, {}, packed(TEXTS, first_position=100))[0]
-    assert_same(got, stock_step(family, {}, first_position=100))
-
-
-@pytest.mark.parametrize("cast_first", [False, True])
-def test_angles_near_a_million_survive_a_cast_to_bfloat16(cast_first):
-    positions = torch.arange(999_990, 1_000_000, device=models.DEVICE)[None]
-    like = torch.zeros(1, dtype=torch.bfloat16, device=models.DEVICE)
-    exact = build().model.rotary_emb(like, positions)
-    model = hf.enable(build().bfloat16()) if cast_first else hf.enable(build()).bfloat16()
-    cos, sin = model.model.rotary_emb(like, positions)
-    torch.testing.assert_close((cos, sin), exact)
-    assert (cos[0, 1:] != cos[0, :-1]).any(1).all()
-
-
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_the_experts_balancing_loss_counts_the_whole_sequence(family):
     changes, texts = {"output_router_logits": True, "router_aux_loss_coef": 1.0}, documents(33)
@@ -176,32 +138,3 @@ def test_an_unknown_model_that_scales_its_logits_cannot_have_the_tiled_loss(fami
     model = hf.enable(build(family, **changes), allow_untested=True)
     with pytest.raises(ValueError, match=r"changes its logits .* tiled_loss=False"):
         model(**models.on_device(models.padded(TEXTS)))
-
-
-def verified(family, fault=None, dtype=torch.float32):
-    model = hf.enable(build(family).to(dtype))
-    if fault == "mixes neighbours":
-        hf.layers(model)[0].mlp.register_forward_pre_hook(lambda _, args: args[0] + args[0].roll(1, 1))
-    error = hf.verify(model, ringflash.Ring(), tokens=64)
-    return error, model.training, hf.attention.is_enabled(model)
-
-
-@pytest.mark.parametrize("family", models.ALL)
-def test_verify_accepts_an_exact_model_and_leaves_it_as_it_was(family):
-    models.require(family)
-    for error, training, enabled in ranks.run(2, verified, family):
-        assert error < 1e-5 and training and enabled
-
-
-def test_verify_allows_for_rounding():
-    assert 0 < ranks.run(2, verified, "llama", dtype=torch.bfloat16)[0][0] < 0.05
-
-
-def refusal_of_verify(dtype):
-    with pytest.raises(ValueError, match="not exact over 2 rank"):
-        verified("llama", "mixes neighbours", dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_verify_catches_a_layer_that_mixes_tokens(dtype):
-    ranks.run(2, refusal_of_verify, dtype)

@@ -5,7 +5,7 @@ import torch
 
 import ringflash
 from ringflash.integrations import hf
-from ringflash.integrations.hf import ring_cache
+from ringflash.integrations.hf.generation import ring_cache
 from tests import ranks
 from tests.integrations.hf import models
 from tests.integrations.hf.models import build, documents, on_device, padded
@@ -117,6 +117,8 @@ def shares_and_exchanges():
     more = model.generate(
         longer, attention_mask=torch.ones_like(longer), max_new_tokens=3, **{hf.internals.CACHE: cache}
     )
+    with pytest.raises(ValueError, match=r"only inside model\.generate"):
+        model(longer[:, -1:], **{hf.internals.CACHE: cache})
     return held, longer.cpu(), more.cpu()
 
 

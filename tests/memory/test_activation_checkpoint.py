@@ -7,7 +7,7 @@ from torch import nn
 
 import ringflash
 from ringflash import ops
-from ringflash.memory.checkpoint import Checkpoint
+from ringflash.memory.activation_checkpoint import ActivationCheckpoint
 from tests.memory.peak import Allocations
 from tests.reference import DEVICE
 
@@ -45,14 +45,14 @@ def test_gradients_are_unchanged_with_two_forwards_and_two_backwards(offload, dr
         loss.backward()
         return [x.grad, *(parameter.grad for parameter in layers.parameters())]
 
-    torch.testing.assert_close(gradients(copy.deepcopy(Checkpoint(offload))), gradients())
+    torch.testing.assert_close(gradients(copy.deepcopy(ActivationCheckpoint(offload))), gradients())
 
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_attention_runs_once_a_layer(monkeypatch, offload):
     calls, forward_pass = [], ops._forward_pass
     monkeypatch.setattr(ops, "_forward_pass", lambda call: calls.append(None) or forward_pass(call))
-    loss_of(*stack(), Checkpoint(offload)).backward()
+    loss_of(*stack(), ActivationCheckpoint(offload)).backward()
     assert len(calls) == 4
 
 
@@ -61,7 +61,7 @@ def test_a_layer_keeps_its_input_and_attention_until_backward_and_nothing_after(
     layers, x = stack(depth=8, tokens=256)
     layers.requires_grad_(False)
     with Allocations() as memory:
-        loss = loss_of(layers, x, Checkpoint(offload))
+        loss = loss_of(layers, x, ActivationCheckpoint(offload))
         kept = memory.live
         loss.backward()
     assert 8 * x.nbytes <= kept < 3 * 8 * x.nbytes  # Without checkpoints it is 6 a layer.
@@ -82,7 +82,7 @@ def test_offloading_frees_all_but_the_last_layers_tensors():
             lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
         )
     with ops.intercept(watch):
-        loss = loss_of(layers, x + 1, Checkpoint(offload=True))
+        loss = loss_of(layers, x + 1, ActivationCheckpoint(offload=True))
     assert [storage() is not None for storage in storages] == [False] * 6 + [True] * 2
     loss.backward()
 
@@ -104,5 +104,5 @@ def test_offloading_is_right_whichever_stream_is_late(delayed):
         layer.register_forward_pre_hook(delay)
     for _ in range(2):
         torch.testing.assert_close(
-            torch.autograd.grad(loss_of(layers, x, Checkpoint(offload=True)), x), expected
+            torch.autograd.grad(loss_of(layers, x, ActivationCheckpoint(offload=True)), x), expected
         )

@@ -208,7 +208,7 @@ def test_a_wrong_option_is_named_and_changes_nothing(options, error, message):
     model = build("opt")
     with pytest.raises(error, match=message):
         hf.enable(model, **options)
-    assert not hf.attention.is_enabled(model)
+    assert not hf.patches.attention.is_enabled(model)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Leaner versions of the modules that treat each token by itself: norms and MLPs."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,9 +64,5 @@ def _fused_norm(norm: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, 
 def _tiled_forward(module: nn.Module, stock: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
     if others:  # Experts get a row per token, with its choices and their weights.
         return tiled(stock, (x, *others), list(module.parameters()))
-    rows = tiled(partial(_as_one_row, stock), [x.flatten(0, -2)], list(module.parameters()))
+    rows = tiled(lambda tile: stock(tile[None])[0], [x.flatten(0, -2)], list(module.parameters()))
     return rows.view(x.shape)
-
-
-def _as_one_row(function: Callable[..., Tensor], tokens: Tensor) -> Tensor:
-    return function(tokens[None])[0]

@@ -1,21 +1,23 @@
 """A key/value cache shared by a ring: token `t` lives on rank `t % size`.
 
 The prompt runs as a striped ring. After it every rank runs every new token, attends to its own
-share of the cache, and the ranks exchange their partial results, once a layer.
+shard of the cache, and the ranks exchange their partial results, once a layer.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 import ringflash
-from ringflash.integrations.hf.masks import Mask, Rows, Sharded, decode
+from ringflash.integrations.hf.masks import BatchMask, ModelMask, ShardMask, decode
 from ringflash.ring import Ring
 
-_ROOM = 1024  # slots added whenever a share is full
+_ROOM = 1024  # token slots added whenever a layer's shard is full
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 
 
@@ -26,45 +28,56 @@ def _held(tokens: Any, ring: Ring) -> Any:
 
 class RingCache(Cache):
     def __init__(self, ring: Ring) -> None:
-        super().__init__(layer_class_to_replicate=_Share)
+        super().__init__(layer_class_to_replicate=_LayerShard)
         self.ring = ring
         self._tokens = 0
         self._arriving = 0
         self._mine = slice(None)  # which of the keys that the layers are given this rank keeps
 
-    def step(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """This rank's version of the arguments of one forward call."""
+    @contextmanager
+    def serving(self, model: nn.Module) -> Iterator[None]:
+        """Adapt the model's calls to the ring, for the length of one `generate` call."""
+        before = model.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, self._own_arguments(kwargs)), with_kwargs=True
+        )
+        with before, model.register_forward_hook(self._share_last_logits):
+            yield
+
+    def _own_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         positions = arguments["position_ids"]
         self._tokens, self._arriving = self.get_seq_length(), positions.shape[1]
-        rows = Rows(arguments.get("attention_mask"))
+        rows = BatchMask(arguments.get("attention_mask"))
         if not rows.only_left_padded:
             raise ValueError(
                 "Across a ring, prompts must be padded on the left only. Set padding_side='left'."
             )
         if self._tokens or self._arriving < self.ring.size:
             self._mine = slice((self.ring.rank - self._tokens) % self.ring.size, None, self.ring.size)
-            return arguments | {"attention_mask": _Spread(self.ring, rows, self._tokens, self._arriving)}
+            return arguments | {"attention_mask": _CacheMask(self.ring, rows, self._tokens, self._arriving)}
         self._mine = slice(None)
         layout = self.ring.layout(self._arriving, strategy="striped")
         shards = {
             name: layout.shard(arguments[name]) for name in _PER_TOKEN if arguments.get(name) is not None
         }
-        mask = Sharded(layout, int(positions.max()), _after_padding(rows, self._arriving))
+        mask = ShardMask(layout, int(positions.max()), _after_padding(rows, self._arriving))
         return arguments | shards | {"attention_mask": mask}
 
-    def last_logits(self, logits: Tensor) -> Tensor:
-        """The last token's logits, the same on every rank to the bit, so that all choose alike."""
-        parts = self.ring.link.all_gather(logits[:, -1:].contiguous(), "share the logits")
-        return parts[(self._tokens + self._arriving - 1) % self.ring.size]
+    def _share_last_logits(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        """Give every rank the same logits to the bit, so that all choose the same token."""
+        parts = self.ring.link.all_gather(outputs.logits[:, -1:].contiguous(), "share the logits")
+        outputs.logits = parts[(self._tokens + self._arriving - 1) % self.ring.size]
+        self._arriving = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        if not self._arriving:
+            raise ValueError("A ring's cache works only inside model.generate. Pass it there.")
         keys, values = key_states[:, :, self._mine], value_states[:, :, self._mine]
         held = super().update(keys, values, layer_idx)
         self.layers[layer_idx].tokens += self._arriving
         return held
 
 
-class _Share(DynamicLayer):
+class _LayerShard(DynamicLayer):
     """One layer's keys and values on this rank, with room to grow: appending copies nothing."""
 
     is_croppable = False
@@ -96,10 +109,10 @@ class _Share(DynamicLayer):
         )
 
 
-class _Spread(Mask):
+class _CacheMask(ModelMask):
     """Queries that every rank has, against keys that are spread over the ring."""
 
-    def __init__(self, ring: Ring, rows: Rows, cached: int, arriving: int) -> None:
+    def __init__(self, ring: Ring, rows: BatchMask, cached: int, arriving: int) -> None:
         self._ring, self._rows, self._cached, self._arriving = ring, rows, cached, arriving
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -132,7 +145,7 @@ class _Spread(Mask):
         return everywhere[self._cached :], everywhere[self._ring.rank :: self._ring.size]
 
 
-def _after_padding(rows: Rows, tokens: int) -> ringflash.Spans | None:
+def _after_padding(rows: BatchMask, tokens: int) -> ringflash.Spans | None:
     if rows.starts is None or not rows.starts.any():
         return None
     hi = torch.arange(1, tokens + 1, device="cpu").expand(len(rows.starts), -1)

@@ -1,4 +1,4 @@
-"""A causal model's loss and log-probabilities, from its last hidden states."""
+"""The head of a causal model: its loss and log-probabilities, from the last hidden states."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from ringflash.integrations.hf import families, internals
-from ringflash.integrations.hf.calls import by_name, with_layout_as_mask
-from ringflash.integrations.hf.masks import Sharded
-from ringflash.integrations.hf.modules import evaluating, replaced_forward, transformer_in
+from ringflash.integrations.hf.masks import ShardMask
+from ringflash.integrations.hf.modules import by_name, evaluating, replaced_forward, transformer_in
+from ringflash.integrations.hf.patches.decoder import with_layout_as_mask
 from ringflash.memory.loss import Head, summed_loss, target_log_probs
 from ringflash.ring import Ring
 from ringflash.ring.batches import shard_uncounted
@@ -80,7 +80,7 @@ def _tiled_forward(model: PreTrainedModel, stock: Forward, arguments: dict[str, 
 
 def _ring(arguments: dict[str, Any]) -> Ring | None:
     mask = arguments.get("attention_mask")
-    return mask.layout.ring if isinstance(mask, Sharded) else None
+    return mask.layout.ring if isinstance(mask, ShardMask) else None
 
 
 def _ring_total(x: Tensor, ring: Ring | None, purpose: str) -> Tensor:
@@ -134,7 +134,7 @@ def _through_head(
     """`function(hidden, targets, head)`, run as the head's forward so that engines gather its weight."""
     linear = model.get_output_embeddings()
     if type(linear).forward is not nn.Linear.forward:
-        raise ValueError(f"The model's head is a {type(linear).__name__}, not a plain Linear. {_WAY_OUT}")
+        raise ValueError(f"The model's head is a {type(linear)}, but tiles need torch.nn.Linear. {_WAY_OUT}")
     softcap = getattr(model.config, "final_logit_softcapping", None)
 
     def forward(hidden: Tensor) -> Tensor:

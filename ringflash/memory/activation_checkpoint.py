@@ -1,5 +1,6 @@
 """Activation checkpointing that keeps attention's results, so attention never runs twice."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -11,44 +12,40 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ringflash.memory.offload import Shelf
+from ringflash.memory.offload import LayerOffload
 from ringflash.ops import Call, ForwardPass, intercept
 
 Kept = Callable[[], Tensor]
 
 
-class Checkpoint:
+class ActivationCheckpoint:
     """Calls a model's layers, keeping only their positional inputs and what attention returned.
 
-    With `offload`, those wait in pinned host memory. One instance serves all layers of a model.
+    With `offload`, those are kept in pinned host memory. One instance serves all layers of a model.
     """
 
     def __init__(self, offload: bool = False) -> None:
         self._offload = offload
-        self._last_shelf: Callable[[], Shelf | None] = lambda: None
+        self._last_layer: Callable[[], LayerOffload | None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self._offload,)
+        return ActivationCheckpoint, (self._offload,)
 
     @torch.compiler.disable  # A traced layer would call attention past `intercept`.
     def __call__(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return layer(*inputs)
-        shelf = Shelf(self._last_shelf())
-        self._last_shelf = weakref.ref(shelf)
-        keep = shelf.park if self._offload else _hold
-        with saved_tensors_hooks(keep, _take) if self._offload else nullcontext():
+        offloaded = LayerOffload(self._last_layer())
+        self._last_layer = weakref.ref(offloaded)
+        keep = offloaded.offload if self._offload else _hold
+        with saved_tensors_hooks(keep, operator.call) if self._offload else nullcontext():
             result = checkpoint(partial(_Replay(keep).run, layer), *inputs, use_reentrant=False)
-        shelf.release_previous()
+        offloaded.release_previous()
         return result
 
 
 def _hold(tensor: Tensor) -> Kept:
     return tensor.detach().detach
-
-
-def _take(kept: Kept) -> Tensor:
-    return kept()
 
 
 class _Replay:

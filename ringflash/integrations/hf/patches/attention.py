@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ringflash.integrations.hf import internals
-from ringflash.integrations.hf.masks import Mask, build_mask
+from ringflash.integrations.hf.masks import ModelMask, build_mask
 from ringflash.kernels import BACKENDS
 
-# By back end and precision. Transformers refuses a name with "flash" in it.
+# The registered name for each back end and precision. Transformers refuses one with "flash" in it.
 NAMES: dict[tuple[str | None, str | None], str] = {(None, None): "ring", (None, "fp8"): "ring_fp8"}
 NAMES |= {(backend, None): f"ring_{backend}" for backend in BACKENDS}
 
@@ -51,7 +51,7 @@ def attend(
 
 def _check(module: nn.Module, mask: Any, others: dict[str, Any]) -> None:
     name = type(module).__name__
-    if not isinstance(mask, Mask):
+    if not isinstance(mask, ModelMask):
         raise ValueError(
             f"{name} got a {type(mask).__name__} as its mask, so it cannot tell which keys a query sees. "
             "Call the whole model, with a 2-D attention_mask or position_ids that restart in each document."

@@ -1,21 +1,15 @@
-"""The arguments of a call to an enabled model: checked, and with a `Mask` as their attention mask."""
+"""The text decoder's forward: it checks the arguments, and makes a `ModelMask` their attention mask."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ringflash.integrations.hf import attention, families, internals, rope
-from ringflash.integrations.hf.masks import Mask, Rows, Sharded
-
-
-def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All of a call's arguments as keywords."""
-    if not args:
-        return kwargs
-    return dict(**dict(zip(inspect.signature(function).parameters, args, strict=False)), **kwargs)
+from ringflash.integrations.hf import families, internals
+from ringflash.integrations.hf.masks import BatchMask, ModelMask, ShardMask
+from ringflash.integrations.hf.modules import by_name
+from ringflash.integrations.hf.patches import attention, rope
 
 
 def decoder_forward(decoder: PreTrainedModel, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -26,10 +20,10 @@ def decoder_forward(decoder: PreTrainedModel, stock: Callable[..., Any], *args: 
     if arguments.get("output_attentions"):
         raise ValueError("output_attentions=True needs the attention weights, which are never stored.")
     mask = arguments["attention_mask"] = _mask(decoder, arguments)
-    if not isinstance(mask, Sharded):
+    if not isinstance(mask, ShardMask):
         return stock(**arguments)
     families.check_position(decoder.config, mask.largest_position)
-    with rope.reaching(decoder, mask.largest_position):
+    with rope.with_largest_position(decoder, mask.largest_position):
         return stock(**arguments)
 
 
@@ -50,12 +44,12 @@ def with_layout_as_mask(model: PreTrainedModel, arguments: dict[str, Any]) -> di
         )
     if arguments.get("use_cache") or internals.cache_in(arguments) is not None:
         raise ValueError("A shard cannot fill a cache. To generate, call model.generate(..., ring=ring).")
-    return arguments | {"attention_mask": Sharded(layout, layout.largest_position), "use_cache": False}
+    return arguments | {"attention_mask": ShardMask(layout, layout.largest_position), "use_cache": False}
 
 
 def _mask(decoder: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    if isinstance(mask, Mask | dict):  # `generate` makes a dict of them, by kind of layer
+    if isinstance(mask, ModelMask | dict):  # `generate` makes a dict of them, by kind of layer
         return mask
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         raise ValueError(
@@ -66,4 +60,4 @@ def _mask(decoder: PreTrainedModel, arguments: dict[str, Any]) -> Any:
         raise ValueError("cu_seq_lens_q is not read. Pass position_ids that restart in each document.")
     if positions is None and (mask is not None or decoder.config.model_type == "opt"):
         return mask  # Some models count positions from it, and OPT makes one up to do so.
-    return Rows(mask, positions)
+    return BatchMask(mask, positions)

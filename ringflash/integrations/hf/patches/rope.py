@@ -1,6 +1,6 @@
 """Rotary embeddings that are the same on every rank, and exact at any position.
 
-Each rotary module hands its work to a twin outside the model, where `model.bfloat16()`, an engine
+Each rotary module hands its work to a float32 copy outside the model, where `model.bfloat16()`, an engine
 or `to_empty` cannot reach the frequencies.
 """
 
@@ -16,40 +16,36 @@ from torch.overrides import TorchFunctionMode
 from ringflash.integrations.hf.modules import override
 
 
-class _Twin:
+class _Fp32Copy:
     def __init__(self, rotary: nn.Module, config: Any) -> None:
         with torch.device("cpu"):
             self.module = type(rotary)(config=config)
+        _check_same(rotary, self.module)
         self.device = torch.device("cpu")
         self.largest_position: int | None = None
 
 
-def twins_for(decoder: Any) -> dict[nn.Module, _Twin]:
-    twins = {
-        rotary: _Twin(rotary, getattr(rotary, "config", decoder.config)) for rotary in _rotaries(decoder)
-    }
-    for rotary, twin in twins.items():
-        _check_same(rotary, twin.module)
-    return twins
+def fp32_copies(decoder: Any) -> dict[nn.Module, _Fp32Copy]:
+    return {x: _Fp32Copy(x, getattr(x, "config", decoder.config)) for x in _rotaries(decoder)}
 
 
-def install(twins: dict[nn.Module, _Twin]) -> None:
-    for rotary, twin in twins.items():
-        vars(rotary)["ringflash_twin"] = twin
+def install(copies: dict[nn.Module, _Fp32Copy]) -> None:
+    for rotary, exact in copies.items():
+        vars(rotary)["ringflash_fp32"] = exact
         override(rotary, "forward", _rotate)
 
 
 @contextmanager
-def reaching(decoder: nn.Module, largest_position: int) -> Iterator[None]:
-    """Say how far the whole sequence goes: dynamic and longrope RoPE depend on it."""
-    twins = [vars(rotary)["ringflash_twin"] for rotary in _rotaries(decoder)]
-    for twin in twins:
-        twin.largest_position = largest_position
+def with_largest_position(decoder: nn.Module, largest_position: int) -> Iterator[None]:
+    """Dynamic and longrope RoPE depend on the whole sequence's largest position, not on the shard's."""
+    copies = [vars(rotary)["ringflash_fp32"] for rotary in _rotaries(decoder)]
+    for exact in copies:
+        exact.largest_position = largest_position
     try:
         yield
     finally:
-        for twin in twins:
-            twin.largest_position = None
+        for exact in copies:
+            exact.largest_position = None
 
 
 def follows_length(decoder: nn.Module) -> bool:
@@ -62,14 +58,14 @@ def _rotaries(decoder: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 
 
-def _check_same(rotary: nn.Module, twin: nn.Module) -> None:
+def _check_same(rotary: nn.Module, exact: nn.Module) -> None:
     if follows_length(rotary):
         return
     close = partial(torch.allclose, rtol=0.01, atol=1e-6)  # They may have been rounded to 16 bits.
-    for name, exact in twin.named_buffers():
+    for name, fresh in exact.named_buffers():
         found = rotary.get_buffer(name)
         if not found.is_meta and not (
-            found.shape == exact.shape and close(found.float().cpu(), exact.float())
+            found.shape == fresh.shape and close(found.float().cpu(), fresh.float())
         ):
             raise ValueError(
                 f"{type(rotary).__name__}.{name} is not what the model's config gives. Set rope_parameters "
@@ -78,14 +74,14 @@ def _check_same(rotary: nn.Module, twin: nn.Module) -> None:
 
 
 def _rotate(rotary: nn.Module, _: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-    twin = vars(rotary)["ringflash_twin"]
-    if twin.device != x.device:
-        twin.module, twin.device = twin.module.to(x.device), x.device
+    exact = vars(rotary)["ringflash_fp32"]
+    if exact.device != x.device:
+        exact.module, exact.device = exact.module.to(x.device), x.device
     tokens, positions = position_ids.shape[-1], position_ids.to(x.device)
-    if twin.largest_position is not None:
-        positions = nn.functional.pad(positions, (0, 1), value=twin.largest_position)
+    if exact.largest_position is not None:
+        positions = nn.functional.pad(positions, (0, 1), value=exact.largest_position)
     with _ExactOuterProducts():
-        tables = twin.module(x, positions, *args, **kwargs)
+        tables = exact.module(x, positions, *args, **kwargs)
     if isinstance(tables, Tensor):
         return tables[:, :tokens]
     return tuple(table[:, :tokens] for table in tables)

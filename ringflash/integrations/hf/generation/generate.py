@@ -1,0 +1,73 @@
+"""`model.generate` on an enabled model, on one rank or across a ring."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ringflash.integrations.hf import internals
+from ringflash.integrations.hf.generation.ring_cache import RingCache
+from ringflash.integrations.hf.modules import by_name
+from ringflash.integrations.hf.patches import attention
+from ringflash.ring import Ring
+from ringflash.ring.facts import facts_of
+
+# Settings that cannot work across a ring, with the value that they must keep.
+_NOT_ACROSS_A_RING = {
+    "assistant_model": None,
+    "cache_implementation": None,
+    "max_time": None,
+    "output_hidden_states": False,
+    "prompt_lookup_num_tokens": None,
+    "use_cache": True,
+}
+_COMPARED = (Tensor, int, float, str)  # the kinds of argument that ranks can check against each other
+
+
+def generate(model: PreTrainedModel, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    ring, cache = kwargs.pop("ring", None), internals.cache_in(kwargs)
+    if ring is None and isinstance(cache, RingCache):
+        ring = cache.ring
+    if not isinstance(ring, Ring | None):
+        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if ring is None or ring.size == 1:
+        return stock(*args, **kwargs)
+    kwargs = by_name(stock, args, kwargs)
+    _check_across(ring, model, kwargs)
+    if cache is None:
+        cache = kwargs[internals.CACHE] = RingCache(ring)
+    with _synchronized(ring, kwargs), cache.serving(model):
+        return stock(**kwargs | {"use_cache": True, "cache_implementation": None})
+
+
+def _check_across(ring: Ring, model: PreTrainedModel, kwargs: dict[str, Any]) -> None:
+    settings = kwargs.get("generation_config")
+    for name, allowed in _NOT_ACROSS_A_RING.items():
+        if (value := kwargs.get(name, getattr(settings, name, None))) not in (None, allowed):
+            raise ValueError(
+                f"{name}={value!r:.40} does not work across a ring. Leave it out, or leave out ring."
+            )
+    cache = internals.cache_in(kwargs)
+    if cache is not None and getattr(cache, "ring", None) is not ring:
+        raise ValueError(
+            f"A {type(cache).__name__} is not shared by this ring. Pass no cache: the ring makes one."
+        )
+    if not attention.is_enabled(model):
+        raise ValueError(
+            "The model's attention has been changed since hf.enable. Call hf.enable(model) again."
+        )
+
+
+@contextmanager
+def _synchronized(ring: Ring, arguments: dict[str, Any]) -> Iterator[None]:
+    """Check that all ranks make the same call, and give them the first rank's random seed."""
+    ring.link.agree(facts_of(**{name: x for name, x in arguments.items() if isinstance(x, _COMPARED)}))
+    seed = int(ring.link.all_gather(torch.randint(2**62, (1,), device="cpu"), "share a seed")[0])
+    gpus = [ring.device.index] if ring.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield

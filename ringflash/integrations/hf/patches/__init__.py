@@ -1,0 +1,1 @@
+"""What `enable` replaces in a model: one module for each kind of layer."""

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+import ringflash
+from ringflash.integrations import hf
+from tests import ranks
+from tests.integrations.hf import models
+from tests.integrations.hf.models import build
+
+
+def verified(family, fault=None, dtype=torch.float32):
+    model = hf.enable(build(family).to(dtype))
+    if fault == "mixes neighbours":
+        hf.layers(model)[0].mlp.register_forward_pre_hook(lambda _, args: args[0] + args[0].roll(1, 1))
+    error = hf.verify(model, ringflash.Ring(), tokens=64)
+    return error, model.training, hf.patches.attention.is_enabled(model)
+
+
+@pytest.mark.parametrize("family", models.ALL)
+def test_verify_accepts_an_exact_model_and_leaves_it_as_it_was(family):
+    models.require(family)
+    for error, training, enabled in ranks.run(2, verified, family):
+        assert error < 1e-5 and training and enabled
+
+
+def test_verify_allows_for_rounding():
+    assert 0 < ranks.run(2, verified, "llama", dtype=torch.bfloat16)[0][0] < 0.05
+
+
+def refusal_of_verify(dtype):
+    with pytest.raises(ValueError, match="not exact over 2 rank"):
+        verified("llama", "mixes neighbours", dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_verify_catches_a_layer_that_mixes_tokens(dtype):
+    ranks.run(2, refusal_of_verify, dtype)
