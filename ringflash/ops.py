@@ -20,9 +20,12 @@ from torch.autograd.function import once_differentiable
 from ringflash import timing
 from ringflash.handles import host_operator, lookup
 from ringflash.kernels import choose_backend
-from ringflash.kernels.contract import AttentionParams, Backend, Plan, Result
-from ringflash.kernels.local import local_plan
+from ringflash.kernels.contract import Attention, AttentionParams, Backend, Result
+from ringflash.kernels.local import local_attention
 from ringflash.masks.spec import MaskSpec
+from ringflash.ring.loop import RingAttention
+from ringflash.ring.plan.cache import PlanCache
+from ringflash.ring.ulysses import UlyssesAttention
 
 
 class Call(NamedTuple):
@@ -47,7 +50,8 @@ class Call(NamedTuple):
     deterministic: bool
     backend: str | None
 
-    def resolve(self) -> tuple[Plan, AttentionParams, Backend]:
+    def resolve(self) -> tuple[Attention, AttentionParams, Backend]:
+        """What runs this call: one device, a ring, or a ring of Ulysses groups; and on which kernels."""
         documents = None if self.documents is None else tuple(map(tuple, self.documents.tolist()))
         mask = MaskSpec(
             self.causal, self.window, documents, None if self.spans is None else lookup(self.spans)
@@ -65,9 +69,11 @@ class Call(NamedTuple):
         )
         backend = choose_backend(self.q, self.v, self.backend, self.fp8)
         if self.layout is None:
-            return local_plan(mask, self.q, self.k), params, backend
+            return local_attention(mask, self.q, self.k), params, backend
         chosen = params._replace(seed=None) if self.seed_is_drawn else params  # what ranks must agree on
-        return lookup(self.layout).plan(mask, self.q, self.k, self.v, chosen), params, backend
+        plans: PlanCache = lookup(self.layout)
+        ring = RingAttention(plans.comm, *plans.get(mask, self.q, self.k, self.v, chosen))
+        return ring if plans.partition.head_parallel == 1 else UlyssesAttention(ring), params, backend
 
 
 _SEED = Call._fields.index("seed")
@@ -101,9 +107,9 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     if _traced():
         outputs = _forward_op(*call)
     elif torch.is_grad_enabled():
-        outputs = _Attention.apply(call.q, call.k, call.v, call.sinks, call)
+        outputs = _AttentionFunction.apply(call.q, call.k, call.v, call.sinks, call)
     else:
-        outputs = _forward(call)
+        outputs = _wrapped_forward_pass()(call)
     return outputs[0], outputs[1]
 
 
@@ -113,33 +119,38 @@ def _traced() -> bool:
 
 def _forward_pass(call: Call) -> list[Tensor]:
     with torch.cuda.device_of(call.q):
-        plan, params, backend = call.resolve()
-        with timing.timed(timing.FORWARD, (call, plan, backend)):
+        attention, params, backend = call.resolve()
+        with timing.timed(timing.FORWARD, (call, attention, backend)):
             if call.seed is None:
-                return list(plan.forward(call.q, call.k, call.v, params, backend))
-            seed = plan.shared_seed(call.seed) if call.seed_is_drawn else call.seed
-            return [*plan.forward(call.q, call.k, call.v, params._replace(seed=seed), backend), seed.clone()]
+                return list(attention.forward(call.q, call.k, call.v, params, backend))
+            seed = attention.shared_seed(call.seed) if call.seed_is_drawn else call.seed
+            result = attention.forward(call.q, call.k, call.v, params._replace(seed=seed), backend)
+            return [*result, seed.clone()]
 
 
-def _forward(call: Call) -> list[Tensor]:
+def _wrapped_forward_pass() -> ForwardPass:
     forward_pass: ForwardPass = _forward_pass
     for wrapper in _wrappers.get():
         forward_pass = partial(wrapper, forward_pass)
-    return forward_pass(call)
+    return forward_pass
 
 
-def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> list[Tensor]:
+def _backward_pass(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> list[Tensor]:
     call = Call(*arguments)
     with torch.cuda.device_of(call.q):
-        plan, params, backend = call.resolve()
-        with timing.timed(timing.BACKWARD, (call, plan, backend)):
-            gradients = plan.backward(call.q, call.k, call.v, Result(out, lse), dout, dlse, params, backend)
-    return [x for x in gradients if x is not None]
+        attention, params, backend = call.resolve()
+        with timing.timed(timing.BACKWARD, (call, attention, backend)):
+            q, k, v = call[:3]
+            dq, dk, dv, dsinks = attention.backward(q, k, v, Result(out, lse), dout, dlse, params, backend)
+            dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)
+    return [dq, dk, dv] if dsinks is None else [dq, dk, dv, dsinks]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*output[:2], *inputs[:_SEED], *output[2:])
-    ctx.rest = inputs[_SEED + 1 :]  # not saved: a hook's copy of a handle owns nothing
+    ctx.rest = inputs[_SEED + 1 :]  # A saved-tensor hook could copy a handle, and lose its object.
     ctx.set_materialize_grads(False)
 
 
@@ -147,18 +158,18 @@ def _differentiate(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, sinks, slopes, *seed = ctx.saved_tensors
     dout = torch.zeros_like(out) if gradients[0] is None else gradients[0]
     arguments = q, k, v, sinks, slopes, seed[0] if seed else None, *ctx.rest
-    results = (_backward_op if _traced() else _backward)(out, lse, dout, gradients[1], *arguments)
+    results = (_backward_op if _traced() else _backward_pass)(out, lse, dout, gradients[1], *arguments)
     return (*results, *[None] * (len(arguments) - len(results)))
 
 
-class _Attention(torch.autograd.Function):
+class _AttentionFunction(torch.autograd.Function):
     """Autograd takes time for each argument, so it is shown only those that have a gradient."""
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
     ) -> tuple[Tensor, ...]:
-        outputs = _forward(call)
+        outputs = _wrapped_forward_pass()(call)
         _save(ctx, call, outputs)
         return tuple(outputs)
 
@@ -170,12 +181,12 @@ class _Attention(torch.autograd.Function):
 
 _forward_op = host_operator(
     "ringflash::attention",
-    lambda *arguments: _forward(Call(*arguments)),
+    lambda *arguments: _wrapped_forward_pass()(Call(*arguments)),
     schema=f"({_ARGUMENTS}) -> Tensor[]",
 )
 _backward_op = host_operator(
     "ringflash::attention_backward",
-    _backward,
+    _backward_pass,
     schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS}) -> Tensor[]",
 )
 _forward_op.register_autograd(_differentiate, setup_context=_save)

@@ -156,10 +156,10 @@ def _serve(pipe, variables, start):
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(1)
-    from ringflash.ring import job
+    from ringflash.distributed import bootstrap
 
     if start:
-        job.join()
+        bootstrap.initialize()
     while True:
         try:
             request = pipe.recv_bytes()

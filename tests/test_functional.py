@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ringflash
-from ringflash.kernels.local import LocalPlan
+from ringflash.kernels.local import LocalAttention
 from ringflash.masks.spec import MaskSpec
 from tests.memory.peak import Allocations
 from tests.reference import assert_matches, differentiate, inputs, visible
@@ -82,7 +82,7 @@ def test_documents_may_be_any_kind_of_integers():
 
 def test_nothing_of_size_tokens_by_tokens_is_built():
     with Allocations() as allocations:
-        LocalPlan(MaskSpec(True, documents=((4096,) * 64,)), 1, 1 << 18, 1 << 18, torch.device("cpu"))
+        LocalAttention(MaskSpec(True, documents=((4096,) * 64,)), 1, 1 << 18, 1 << 18, torch.device("cpu"))
     assert allocations.peak < 100 << 20
 
 

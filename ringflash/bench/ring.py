@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -19,14 +18,14 @@ from ringflash.bench.cases import Case
 from ringflash.bench.links import Slowed, Unplugged
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.bench.timing import Run, race
+from ringflash.distributed.transport import Communicator
 from ringflash.functional import attention
 from ringflash.masks.spans import Spans
 from ringflash.monitor import peers
 from ringflash.ring import Layout, Ring
-from ringflash.ring.balance import Hints
-from ringflash.ring.link import Link
-from ringflash.ring.placement import Placement, place
-from ringflash.ring.work import pairs_by_rank
+from ringflash.ring.group import RingGroup
+from ringflash.ring.partition import Partition, partition_tokens
+from ringflash.ring.partition.cost import pairs_by_owner
 
 CASES = ("256K", "256K,documents")
 
@@ -40,7 +39,7 @@ class Options(ReportOptions):
     head_parallel: int = 1
     """Ranks that split the heads among them."""
     strategy: Literal["balanced", "contiguous", "zigzag", "striped"] = "balanced"
-    """How tokens are dealt to ranks."""
+    """How tokens are partitioned among ranks."""
     one_of: int | None = None
     """On one GPU, time the busiest rank of a ring of this size, without transfers, beside the whole case."""
     link_speed: float | None = None
@@ -78,18 +77,17 @@ def main(options: Options) -> None:
         list(figures)
 
 
-def _placement(case: Case, size: int, options: Options) -> Placement:
+def _partition(case: Case, size: int, options: Options) -> Partition:
     [documents] = case.mask.documents or [(case.tokens,)]
-    return place(
+    return partition_tokens(
         case.tokens, size, documents, options.strategy, case.mask.causal, case.window, options.head_parallel
     )
 
 
-def _over(link: Link, ring: Ring, placement: Placement, case: Case) -> Attend:
-    """The public call, on a ring with this link."""
-    stand_in: Any = SimpleNamespace(link=link, device=ring.device)
+def _over(comm: Communicator, ring: Ring, partition: Partition, case: Case) -> Attend:
+    """The public call, on a ring with this communicator."""
     options = case.options(ring.device)
-    options.update(documents=None, layout=Layout(stand_in, placement))
+    options.update(documents=None, layout=Layout(RingGroup(comm, ring.device), partition))
     return partial(attention, **options)
 
 
@@ -100,13 +98,13 @@ def _shards(case: Case, tokens: int, device: torch.device, seed: int) -> list[Te
 def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     """Rates count the mean rank's pairs, so that imbalance lowers them."""
     size, device = options.one_of or 1, ring.device
-    placement = _placement(case, size, options)
-    work = pairs_by_rank(placement.deal, placement.documents or (), Hints(case.mask.causal, case.window))
+    partition = _partition(case, size, options)
+    work = pairs_by_owner(partition, case.mask)
     rank = work.index(max(work)) * options.head_parallel
     entrants: dict[str, tuple[Attend, int, int]] = {
         f"busiest of {size}": (
-            _over(Unplugged(size, rank), ring, placement, case),
-            placement.counts[rank],
+            _over(Unplugged(size, rank), ring, partition, case),
+            partition.counts[rank],
             size,
         ),
         "one device": (partial(attention, **case.options(device)), case.tokens, 1),
@@ -125,13 +123,13 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
 
 
 def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
-    placement = _placement(case, ring.size, options)
-    *inputs, dout = _shards(case, placement.counts[ring.rank], ring.device, seed=ring.rank)
-    link = Slowed(ring.link, options.link_speed * 1e9) if options.link_speed else ring.link
+    partition = _partition(case, ring.size, options)
+    *inputs, dout = _shards(case, partition.counts[ring.rank], ring.device, seed=ring.rank)
+    comm = Slowed(ring.comm, options.link_speed * 1e9) if options.link_speed else ring.comm
     entrants = {
-        "ring": _over(link, ring, placement, case),
-        "compute alone": _over(Unplugged(ring.size, ring.rank), ring, placement, case),
-        "all-gather": _all_gather(case, ring, placement),
+        "ring": _over(comm, ring, partition, case),
+        "compute alone": _over(Unplugged(ring.size, ring.rank), ring, partition, case),
+        "all-gather": _all_gather(case, ring, partition),
     }
     runs = {name: partial(kernels.both, attend, inputs, dout) for name, attend in entrants.items()}
     results = {name: run() for name, run in runs.items()}
@@ -146,8 +144,8 @@ def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     for name, took in seconds.items():
         yield Figure(case.text, name, "ms for both passes", 1000 * took)
         yield Figure(case.text, name, "TFLOP/s a rank", sum(case.flops.values()) / ring.size / took / 1e12)
-    if isinstance(link, Slowed):
-        alone = max(peers.gather(link.seconds)) / (options.rounds + 1)
+    if isinstance(comm, Slowed):
+        alone = max(peers.gather(comm.seconds)) / (options.rounds + 1)
         yield Figure(case.text, "transfers alone", "ms for both passes", 1000 * alone)
     yield Figure(case.text, "ring", "efficiency, %", 100 * seconds["compute alone"] / seconds["ring"])
     yield Figure(
@@ -168,9 +166,9 @@ def _race_together(runs: Mapping[str, Run], rounds: int, device: torch.device) -
     return {name: statistics.median(seen) for name, seen in times.items()}
 
 
-def _all_gather(case: Case, ring: Ring, placement: Placement) -> Attend:
+def _all_gather(case: Case, ring: Ring, partition: Partition) -> Attend:
     """Every rank fetches all keys and values, and then runs the same kernels on the same queries."""
-    positions, longest = [placement.positions(rank) for rank in range(ring.size)], max(placement.counts)
+    positions, longest = [partition.positions(rank) for rank in range(ring.size)], max(partition.counts)
     where = torch.empty(case.tokens, dtype=torch.int64)
     for rank, held in enumerate(positions):
         where[held] = rank * longest + torch.arange(len(held))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ringflash import textfiles
 from ringflash.cli import launch
-from ringflash.ring.errors import RingFaultError
+from ringflash.distributed.errors import RingFaultError
 
 
 class Command(NamedTuple):

@@ -13,12 +13,12 @@ import transformers
 
 from ringflash import Ring
 from ringflash.cli.prompts import Batcher, Prompt, read_prompt, read_prompts
+from ringflash.distributed.signatures import MessageTag
 from ringflash.integrations import hf
 from ringflash.integrations.hf import families
 from ringflash.integrations.hf.configs import load_config
 from ringflash.monitor.generation import Stopwatch
 from ringflash.monitor.gpu import is_out_of_memory
-from ringflash.ring.facts import Topic
 
 _PATIENCE = 3600  # seconds that a rank waits for another's batch
 
@@ -109,7 +109,7 @@ def _dealt(writer: "_Writer", encoded: list[list[int]]) -> Iterator[str | None]:
     for start in range(0, len(encoded), turn):
         shared = encoded[start : start + turn]
         ours = list(batcher.results(shared[ring.rank :: ring.size]))
-        everyones = ring.link.gather_values(ours, Topic.of("finish its prompts"))
+        everyones = ring.comm.gather_values(ours, MessageTag.of("finish its prompts"))
         yield from list(chain(*zip_longest(*everyones.values())))[: len(shared)]
 
 

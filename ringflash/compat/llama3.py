@@ -14,9 +14,8 @@ from torch import Tensor
 from ringflash.checks import whole_number
 from ringflash.compat.options import Lengths, Options, as_one_row, lengths_of, uncompiled, unpacked
 from ringflash.compat.sharded import attend_on, ring_of
+from ringflash.distributed.signatures import MessageTag, differences, signature_of
 from ringflash.ring import Layout, Ring, RingMismatchError
-from ringflash.ring.errors import differences
-from ringflash.ring.facts import Topic, facts_of
 
 
 def llama3_flash_attn_prepare_cu_seqlens(
@@ -132,8 +131,8 @@ def _pieced_together(group: Any, offsets: Tensor, keys: slice, tokens: int) -> t
         ring_of(group),
         accumulate(lengths_of("cu_seqlens_k", offsets, None)[:-1], initial=int(keys.start or 0)),
     )
-    everyone = ring.link.gather_values([tokens, *starts], Topic.of("say where its sequences start"))
-    if sentences := differences({rank: facts_of(tokens=theirs[0]) for rank, theirs in everyone.items()}):
+    everyone = ring.comm.gather_values([tokens, *starts], MessageTag.of("say where its sequences start"))
+    if sentences := differences({rank: signature_of(tokens=theirs[0]) for rank, theirs in everyone.items()}):
         raise RingMismatchError(f"{sentences[0]} Every rank must hold as many.")
     bounds = sorted({0, tokens * ring.size}.union(*(theirs[1:] for theirs in everyone.values())))
     documents = tuple(b - a for a, b in pairwise(bounds))

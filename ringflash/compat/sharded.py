@@ -1,6 +1,7 @@
 """Calls on shards that the caller has cut in a fixed way, and the layouts that describe them."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from ringflash.compat.options import (
     uncompiled,
 )
 from ringflash.functional import attention
-from ringflash.ring import Layout, Ring, deal
-from ringflash.ring.placement import FIXED, Placement
+from ringflash.ring import Layout, Ring
+from ringflash.ring.partition import Partition
+from ringflash.ring.partition.strategies import FIXED, contiguous
 
 
 def attend_sharded(q: Tensor, k: Tensor, v: Tensor, strategy: str, group: Any, options: Options) -> Any:
@@ -68,15 +70,11 @@ def _each_sequence(group: Any, offsets: Tensor, tokens: int, strategy: str) -> t
 
 @functools.lru_cache(maxsize=32)  # Plans belong to a layout, so every layer must get the same one.
 def _layout(ring: Ring, lengths: Lengths, padding: int, strategy: str) -> tuple[Layout, Lengths]:
-    """From this rank's lengths: each sequence is dealt by itself."""
+    """From this rank's lengths: each sequence is partitioned by itself."""
     if strategy == "zigzag" and (odd := [length for length in lengths if length % 2]):
         raise ValueError(f"A zigzag shard is two equal chunks, so its length must be even, not {odd[0]}.")
     documents = tuple(length * ring.size for length in lengths)
-    deals = [
-        *(FIXED[strategy](n, ring.size) for n in documents),
-        deal.contiguous(padding * ring.size, ring.size),
-    ]
-    joined = deal.Deal.of_runs(
-        torch.cat([d.lengths for d in deals]), torch.cat([d.owners for d in deals]), ring.size
-    )
-    return Layout(ring, Placement(joined, documents), strategy=strategy), documents
+    parts = [*(FIXED[strategy](n, ring.size) for n in documents), contiguous(padding * ring.size, ring.size)]
+    chunks, owners = torch.cat([p.chunk_lengths for p in parts]), torch.cat([p.owners for p in parts])
+    partition = replace(Partition.of_chunks(chunks, owners, ring.size), documents=documents)
+    return Layout(ring, partition, strategy=strategy), documents

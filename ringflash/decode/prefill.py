@@ -11,7 +11,7 @@ from ringflash.decode import eager
 from ringflash.decode.step import FP8, Step
 from ringflash.kernels.choice import choose_backend
 from ringflash.kernels.contract import AttentionParams, Result
-from ringflash.kernels.local import LocalPlan
+from ringflash.kernels.local import LocalAttention
 from ringflash.masks.spans import SpanSet
 from ringflash.masks.spec import MaskSpec
 
@@ -82,7 +82,7 @@ def _fold(step: Step, k: Tensor, v: Tensor, backend: str | None) -> Result:
 
 
 @functools.lru_cache(maxsize=64)  # Every layer meets the same lengths.
-def _plan(queries: int, keys: int, before: int, after: int, device: torch.device) -> LocalPlan:
+def _plan(queries: int, keys: int, before: int, after: int, device: torch.device) -> LocalAttention:
     own = torch.arange(keys - queries, keys, device="cpu")[None]
     band = (own - before).clamp(0, keys), (own + after + 1).clamp(0, keys)
-    return LocalPlan(MaskSpec(spans=SpanSet((band,))), 1, queries, keys, device)
+    return LocalAttention(MaskSpec(spans=SpanSet((band,))), 1, queries, keys, device)

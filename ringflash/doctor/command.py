@@ -8,10 +8,11 @@ from importlib import metadata
 
 import torch
 
+from ringflash.distributed import bootstrap
+from ringflash.distributed.errors import group_by_value
 from ringflash.doctor import kernels, links
 from ringflash.monitor import backends, peers
-from ringflash.ring import Ring, job
-from ringflash.ring.errors import camps
+from ringflash.ring import Ring
 
 _PACKAGES = ("ringflash", "torch", "triton", "transformers", "deepspeed", "wandb")
 
@@ -64,7 +65,7 @@ def _device(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         found["GPU"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}"
-        found["GPU"] += ", shared by several ranks" * job.sharing_gpus()
+        found["GPU"] += ", shared by several ranks" * bootstrap.sharing_gpus()
     return found
 
 
@@ -72,7 +73,7 @@ def _section(title: str, ours: dict[str, str]) -> None:
     """One line for each entry, or where ranks differ, one for each value."""
     everyone, lines = peers.gather(ours), []
     for name in dict.fromkeys(name for theirs in everyone for name in theirs):
-        values = camps({rank: theirs.get(name, "none") for rank, theirs in enumerate(everyone)})
+        values = group_by_value({rank: theirs.get(name, "none") for rank, theirs in enumerate(everyone)})
         lines += [f"  {name:<20}{value}{f' ({ranks})' * (len(values) > 1)}" for ranks, value in values]
     _say(title, *lines)
 

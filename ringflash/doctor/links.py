@@ -6,9 +6,10 @@ import time
 
 import torch
 
+from ringflash.distributed import bootstrap
+from ringflash.distributed.signatures import MessageTag
 from ringflash.monitor import peers
-from ringflash.ring import Ring, job
-from ringflash.ring.facts import Topic
+from ringflash.ring import Ring
 
 _ROUNDS = 3
 _MOST_RANKS_IN_A_TABLE = 16
@@ -18,9 +19,9 @@ Speeds = dict[tuple[int, int], float]  # GB/s, by sender and receiver
 
 def measure(ring: Ring) -> Speeds:
     """In each turn every rank sends to the one a given distance on, as in a step of the ring."""
-    quick = ring.device.type == "cuda" and not job.sharing_gpus()
+    quick = ring.device.type == "cuda" and not bootstrap.sharing_gpus()
     ours = torch.zeros((256 if quick else 16) << 20, dtype=torch.uint8, device=ring.device)
-    theirs, link, speeds = torch.empty_like(ours), ring.link, {}
+    theirs, speeds = torch.empty_like(ours), {}
     for distance in _distances(ring.size):
         sender, receiver, best = (
             (ring.rank - distance) % ring.size,
@@ -30,7 +31,7 @@ def measure(ring: Ring) -> Speeds:
         for _ in range(_ROUNDS):
             peers.columns([0], ring.device)  # Start together.
             start = time.perf_counter()
-            link.exchange([(receiver, ours)], [(sender, theirs)], Topic.of("measure a link"))()
+            ring.comm.exchange([(receiver, ours)], [(sender, theirs)], MessageTag.of("measure a link"))()
             theirs[0].item()  # waits for the device
             best = min(best, time.perf_counter() - start)
         speeds[sender, ring.rank] = len(ours) / best / 1e9

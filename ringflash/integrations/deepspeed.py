@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from ringflash import textfiles
+from ringflash.distributed.bootstrap import initialize_single_process
 from ringflash.integrations import deepspeed_internals as internals
 from ringflash.ring import Ring
-from ringflash.ring.job import start_alone
 
 __all__ = ["initialize", "read_config", "ring_from"]
 
@@ -73,7 +73,7 @@ def initialize(
     settings = _for_ring(config, ring, _defaults(model) | dict(auto or {}))
     if kwargs.get("optimizer") is None and kwargs.get("model_parameters") is None:
         kwargs["model_parameters"] = [x for x in model.parameters() if x.requires_grad]
-    start_alone(ring.device)  # Outside torchrun, DeepSpeed would look for MPI.
+    initialize_single_process(ring.device)  # Outside torchrun, DeepSpeed would look for MPI.
     if ring.device.type == "cpu":
         internals.avoid_compiling(settings)
     return deepspeed.initialize(model=model, config=settings, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringflash.kernels import tuning
 from ringflash.kernels.contract import AttentionParams, Backend
-from ringflash.kernels.local import LocalPlan
+from ringflash.kernels.local import LocalAttention
 from ringflash.masks.spec import MaskSpec
 
 BACKENDS = ("hopper", "portable", "eager")  # fastest first
@@ -42,7 +42,7 @@ def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = Fa
 
 
 def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
-    """Why this back end cannot take these inputs, if it cannot. Unless `chosen`, a fault also warns."""
+    """Why this back end cannot take these inputs, or None. Unless `chosen` by name, it warns of faults."""
     if (fault := _import_fault(name)) is None:
         if (reason := _load(name).refusal(q, v)) is not None or name != "hopper":
             return reason
@@ -104,12 +104,10 @@ def _trial(
         torch.randn(1, tokens, *shape, generator=generator, device=device, dtype=dtype)
         for shape in ((4, dim), (2, dim), (2, value_dim), (4, value_dim))
     )
-    plan, params = (
-        LocalPlan(MaskSpec(True, documents=((70, 531),)), 1, tokens, tokens, device),
-        AttentionParams(dim**-0.5),
-    )
-    result = plan.forward(q, k, v, params, backend)
-    return [x.float() for x in (*result, *plan.backward(q, k, v, result, dout, None, params, backend)[:3])]
+    local = LocalAttention(MaskSpec(True, documents=((70, 531),)), 1, tokens, tokens, device)
+    params = AttentionParams(dim**-0.5)
+    result = local.forward(q, k, v, params, backend)
+    return [x.float() for x in (*result, *local.backward(q, k, v, result, dout, None, params, backend)[:3])]
 
 
 def _summary(error: Exception) -> str:

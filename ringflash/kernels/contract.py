@@ -19,7 +19,7 @@ LARGEST_TILE = 128  # positions, codes and stats are padded so that kernels can 
 
 
 class AttentionParams(NamedTuple):
-    """How a call turns q . k into weights, in this order."""
+    """How a call turns q . k into weights. The fields apply in this order."""
 
     scale: float
     softcap: float | None = None
@@ -59,7 +59,7 @@ class Keys(NamedTuple):
 
 
 class State(NamedTuple):
-    """Attention over the keys so far, in contiguous fp32."""
+    """The online softmax's (m, l, O) over the keys so far, in contiguous fp32."""
 
     m: Tensor  # (batch, heads, queries): the score that the weights are relative to
     l: Tensor  # (batch, heads, queries): the sum of the weights
@@ -75,7 +75,7 @@ class Early(NamedTuple):
     """Queries that see keys of the first block only. A back end may finish them there, and then skip them."""
 
     tiles: Tensor  # int32: 1 for each such tile of LARGEST_TILE queries
-    result: Result  # the one that the last block is folded into
+    result: Result  # the one that the last block writes
 
 
 class Gradients(NamedTuple):
@@ -102,7 +102,7 @@ class Backend(Protocol):
         before: State | None,
         after: State | Result,
     ) -> None:
-        """Fold the keys into `before` (None: no keys yet). `after` is that same state, or the result."""
+        """Merge the keys into `before` (None: no keys yet). `after` is that same state, or the result."""
 
     def row_stats(self, result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
         """fp32 (batch, heads, 2, padded queries): lse, then rowsum(dout * out) - dlse.
@@ -125,8 +125,17 @@ class Backend(Protocol):
         """One of the `Gradients` times `factor`, rounded once."""
 
 
-class Plan(Protocol):
-    """How a call's keys reach its queries: all at once, or around a ring."""
+class InputGradients(NamedTuple):
+    """Contiguous. `dq` has the inputs' dtype, `dk` and `dv` may still be fp32, and `dsinks` is fp32."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor | None
+
+
+class Attention(Protocol):
+    """A whole call. It gives a back end the keys: at once on one device, or block by block in a ring."""
 
     def pairs(self, q: Tensor) -> int:
         """The unmasked pairs that this process computes for `q`, over all rows and heads."""
@@ -148,8 +157,7 @@ class Plan(Protocol):
         dlse: Tensor | None,
         params: AttentionParams,
         backend: Backend,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Contiguous dq, dk and dv in the inputs' dtype, and the fp32 gradient of the sinks, if any."""
+    ) -> InputGradients: ...
 
 
 def new_stats(lse: Tensor) -> Tensor:

@@ -1,16 +1,18 @@
-"""The plan of a call on one device: all keys are one block."""
+"""Attention on one device: all keys are one block."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from ringflash.kernels.contract import AttentionParams, Backend, Result
-from ringflash.kernels.passes import Backward, Forward, pack
+from ringflash.kernels.accumulators import BackwardAccumulator, ForwardAccumulator, encode_kv
+from ringflash.kernels.contract import AttentionParams, Backend, InputGradients, Result
 from ringflash.masks.spec import MaskSpec, live_tokens, zero_padding
 
 
-class LocalPlan:
+class LocalAttention:
+    """A mask, made ready for one shape of call. It keeps the `Attention` contract."""
+
     def __init__(self, mask: MaskSpec, batch: int, queries: int, keys: int, device: torch.device) -> None:
         mask.check(batch, queries, keys)
         if _capturing(device):
@@ -31,9 +33,10 @@ class LocalPlan:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
         q_positions, k_positions = _positions(q, k, params)
-        forward = Forward(backend, zero_padding(q, self._live.queries), v.shape[3], params, q_positions)
-        forward.fold(*self._block(k, v, params), self._masks, k_positions, last=True)
-        return forward.result()
+        q, k, v = self._live.zero_padding(q, k, v)
+        state = ForwardAccumulator(backend, q, v.shape[3], params, q_positions)
+        state.add_block(*encode_kv(k, v, params), self._masks, k_positions, last=True)
+        return state.result()
 
     def backward(
         self,
@@ -45,30 +48,28 @@ class LocalPlan:
         dlse: Tensor | None,
         params: AttentionParams,
         backend: Backend,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    ) -> InputGradients:
         q_positions, k_positions = _positions(q, k, params)
         q, dout = zero_padding(q, self._live.queries), zero_padding(dout, self._live.queries)
-        backward = Backward(backend, q, result, dout, dlse, params, q_positions)
+        state = BackwardAccumulator(backend, q, result, dout, dlse, params, q_positions)
         dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
-        backward.add(*self._block(k, v, params), self._masks, k_positions, dk, dv)
-        dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)
-        dq, dsinks = backward.result()
-        return dq, dk, dv, dsinks
-
-    def _block(self, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
-        return pack(zero_padding(k, self._live.keys), zero_padding(v, self._live.keys), params)
+        k, v = zero_padding(k, self._live.keys), zero_padding(v, self._live.keys)
+        state.add_block(*encode_kv(k, v, params), self._masks, k_positions, dk, dv)
+        dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)  # before dq, which lowers the peak memory
+        dq, dsinks = state.result()
+        return InputGradients(dq, dk, dv, dsinks)
 
 
-_recent = functools.lru_cache(maxsize=32)(LocalPlan)
-_captured: set[LocalPlan] = set()  # a CUDA graph may read these plans' tensors at any time
+_recent = functools.lru_cache(maxsize=32)(LocalAttention)
+_captured: set[LocalAttention] = set()  # a CUDA graph may read their tensors at any time
 
 
-def local_plan(mask: MaskSpec, q: Tensor, k: Tensor) -> LocalPlan:
-    """The plan for this call, made once and reused by every layer."""
-    plan = _recent(mask, q.shape[0], q.shape[1], k.shape[1], q.device)
+def local_attention(mask: MaskSpec, q: Tensor, k: Tensor) -> LocalAttention:
+    """Made once for a mask and a shape, and reused by every layer."""
+    attention = _recent(mask, q.shape[0], q.shape[1], k.shape[1], q.device)
     if _capturing(q.device):
-        _captured.add(plan)
-    return plan
+        _captured.add(attention)
+    return attention
 
 
 def _capturing(device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""Every mask as spans: query i sees the keys lo[i] <= j < hi[i], and neither bound ever decreases."""
+"""A call's mask as spans: query i sees the keys lo[i] <= j < hi[i], and neither bound ever decreases."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,8 +22,8 @@ class BlockMask(NamedTuple):
 class MaskPart(NamedTuple):
     """One span a query, as int64 CPU tensors of shape (1 or batch, queries).
 
-    An empty row between two that overlap cannot be written without a bound decreasing. It borrows
-    the span before it, and is marked in `holes`.
+    A query that sees nothing, between two whose spans overlap, would make a bound decrease. So it is given
+    the span of the query before it, and marked in `holes`; its result is then left out.
     """
 
     lo: Tensor
@@ -99,6 +99,9 @@ class LiveTokens(NamedTuple):
         """The entries at `positions`, on `device`."""
         chosen = (None if x is None else x[:, positions] for x in self)
         return LiveTokens(*(None if x is None or x.all() else x.to(device) for x in chosen))
+
+    def zero_padding(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return zero_padding(q, self.queries), zero_padding(k, self.keys), zero_padding(v, self.keys)
 
 
 def live_tokens(parts: Sequence[MaskPart], keys: int) -> LiveTokens:

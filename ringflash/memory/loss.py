@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash.memory import softmax
-from ringflash.ring.packing import IGNORED
+from ringflash.ring.batch import IGNORED
 
 TILE_BYTES = 768 << 20
 _SLAB = 16384  # rows of the weight's gradient computed at a time

@@ -6,11 +6,11 @@ import math
 import torch
 from torch import Tensor
 
+from ringflash.distributed.errors import name_ranks
 from ringflash.handles import lookup
 from ringflash.monitor import peers
 from ringflash.monitor.timeline import Timeline
 from ringflash.ops import Call, ForwardPass
-from ringflash.ring.errors import named
 
 _INPUTS = ("q", "k", "v", "sinks", "slopes")
 
@@ -30,7 +30,7 @@ class Guard:
         if not (ranks := _ranks_where(_is_bad(results), call)):
             self._passing_on = False
             return results
-        where = f"In {self._timeline.last_pass()}, attention's result on {named(ranks)}"
+        where = f"In {self._timeline.last_pass()}, attention's result on {name_ranks(ranks)}"
         if bad_inputs := _bad_inputs(call):
             if not self._passing_on:
                 _report(ranks, f"{where} is not finite, and its inputs already were not: {bad_inputs}.")
@@ -58,14 +58,14 @@ def _is_bad(results: list[Tensor]) -> Tensor:
 def _bad_inputs(call: Call) -> str:
     inputs = {name: x for name in _INPUTS if (x := getattr(call, name)) is not None}
     faults = {name: _ranks_where(~x.isfinite().all(), call) for name, x in inputs.items()}
-    return "; ".join(f"{name} on {named(ranks)}" for name, ranks in faults.items() if ranks)
+    return "; ".join(f"{name} on {name_ranks(ranks)}" for name, ranks in faults.items() if ranks)
 
 
 def _ranks_where(condition: Tensor, call: Call) -> list[int]:
     """Among the ranks that share the call, which must all take the same turn."""
     mine = torch.where(condition, peers.rank(), -1)[None]
     if call.layout is not None:
-        mine = torch.cat(lookup(call.layout).link.all_gather(mine, "check attention's result"))
+        mine = torch.cat(lookup(call.layout).comm.all_gather(mine, "check attention's result"))
     return [rank for rank in mine.tolist() if rank >= 0]
 
 

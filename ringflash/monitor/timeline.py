@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ringflash import timing
-from ringflash.kernels.contract import Backend, Plan
-from ringflash.milestones import Milestone
+from ringflash.distributed.diagnostics.stream_markers import StreamMarker
+from ringflash.kernels.contract import Attention, Backend
 from ringflash.ops import Call
 
 _MOST_MARKS = 4096
@@ -71,7 +71,7 @@ class _StreamMark:
     def __init__(self, activity: Activity, device: torch.device) -> None:
         self.activity, self._event = activity, torch.cuda.Event(enable_timing=True)
         self._event.record(torch.cuda.current_stream(device))
-        self.is_passed = Milestone(device).is_passed
+        self.is_passed = StreamMarker(device).is_passed
         self.wait = torch.cuda.current_stream(device).synchronize
 
     def seconds_until(self, later: Self) -> float:
@@ -94,8 +94,8 @@ class Timeline:
             return nullcontext()
         if name == timing.WAIT:
             return self._doing(waiting=True)
-        call, plan, backend = subject
-        return self._doing(attention=self._count(call, plan, backend, backward=name == timing.BACKWARD))
+        call, run, backend = subject
+        return self._doing(attention=self._count(call, run, backend, backward=name == timing.BACKWARD))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -147,8 +147,8 @@ class Timeline:
         self._flops: Counter[tuple[str, torch.dtype]] = Counter()
         self._seconds: dict[tuple[str, torch.dtype], float] = {}
 
-    def _count(self, call: Call, plan: Plan, backend: Backend, backward: bool) -> Pass:
-        pairs, dim, value_dim = plan.pairs(call.q), call.q.shape[3], call.v.shape[3]
+    def _count(self, call: Call, run: Attention, backend: Backend, backward: bool) -> Pass:
+        pairs, dim, value_dim = run.pairs(call.q), call.q.shape[3], call.v.shape[3]
         flops = 2 * pairs * (3 * dim + 2 * value_dim if backward else dim + value_dim)
         attention = Pass(backward, self._numbers[backward], flops, (backend.NAME, call.q.dtype))
         self._numbers[backward] += 1

@@ -4,9 +4,9 @@ import faulthandler
 import os
 from typing import NoReturn
 
+from ringflash.distributed.diagnostics.peer_status import is_compiling
 from ringflash.monitor import peers
 from ringflash.monitor.timeline import Pass, Timeline
-from ringflash.ring.rollcall import is_compiling
 
 GRACE_SECONDS = 5.0
 POLL_SECONDS = 0.25

@@ -16,10 +16,8 @@ from ringflash.checks import prepare_plot
 from ringflash.masks.spec import MaskSpec
 from ringflash.planning.documents import log_normal_documents
 from ringflash.planning.projection import Machines, Model, Projection, project
-from ringflash.ring.balance import Hints
-from ringflash.ring.link import Link
-from ringflash.ring.placement import place
-from ringflash.ring.plan import Planner
+from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan.ring_plan import RingPlan
 
 LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
 
@@ -61,9 +59,9 @@ class Options:
     ring_size: int | None = None
     """Consider only this ring size."""
     head_parallel: int | None = None
-    """Consider only this head split."""
+    """Consider only Ulysses groups of this size."""
     strategy: Literal["balanced", "contiguous", "zigzag"] = "balanced"
-    """How tokens are dealt to ranks."""
+    """How tokens are partitioned among the ranks."""
     samples: int = 3
     """How many sequences of packed documents to average over."""
     plot: str | None = None
@@ -80,7 +78,7 @@ class Options:
 
 class Choice(NamedTuple):
     size: int
-    team: int
+    head_parallel: int
     rate: float  # tokens/s of the whole job, with one sequence on each ring
     seconds: float
     attention_seconds: float
@@ -102,12 +100,12 @@ def main(options: Options) -> None:
     # Of those within 1% of the fastest, the one that needs the least memory.
     fastest = max((choice.rate for choice in fitting), default=0)
     best = min(
-        [c for c in fitting if c.rate >= 0.99 * fastest] or choices, key=lambda c: (c.memory_bytes, c.team)
+        [c for c in fitting if c.rate >= 0.99 * fastest] or choices,
+        key=lambda c: (c.memory_bytes, c.head_parallel),
     )
     advice = "Recommended" if fitting else "None fits without --offload or more GPUs. The smallest"
-    console.print(
-        f"\n{advice}: --ring-size {best.size} --head-parallel {best.team}. Its ranks, on one sequence:"
-    )
+    flags = f"--ring-size {best.size} --head-parallel {best.head_parallel}"
+    console.print(f"\n{advice}: {flags}. Its ranks, on one sequence:")
     console.print(_ranks_table(best.first))
     console.print(
         f"Planning that ring takes each rank {1000 * _planning_seconds(best, options):.0f} ms on this CPU."
@@ -124,18 +122,18 @@ def choices_for(options: Options) -> Iterator[Choice]:
     machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in rates))
     sequences = _sequences(options)
     for size in _factors(options.gpus, options.ring_size):
-        for team in _factors(math.gcd(size, model.heads), options.head_parallel):
-            if team > options.gpus_per_node and options.head_parallel is None:
+        for head_parallel in _factors(math.gcd(size, model.heads), options.head_parallel):
+            if head_parallel > options.gpus_per_node and options.head_parallel is None:
                 continue
-            hints = Hints(True, options.window or window)
+            mask = MaskSpec(True, options.window or window)
             found = [
-                project(model, machines, lengths, hints, size, team, options.strategy)
+                project(model, machines, lengths, mask, size, head_parallel, options.strategy)
                 for lengths in sequences
             ]
             seconds = statistics.fmean(p.seconds for p in found)
             yield Choice(
                 size,
-                team,
+                head_parallel,
                 options.tokens * (options.gpus // size) / seconds,
                 seconds,
                 statistics.fmean(p.attention_seconds for p in found),
@@ -156,13 +154,13 @@ def _sequences(options: Options) -> list[list[int]]:
 
 def _planning_seconds(choice: Choice, options: Options) -> float:
     """Measured: from the documents' lengths to rank 0's steps, once for all layers."""
-    seconds, hints = [], Hints(True, options.window)
+    seconds = []
     for lengths in _sequences(options):
         start = time.perf_counter()
-        placement = place(options.tokens, choice.size, lengths, options.strategy, *hints, choice.team)
-        Planner(Link(tuple(range(choice.size)), 0), placement, {}).route(
-            MaskSpec(*hints, (tuple(lengths),)), torch.device("cpu")
+        partition = partition_tokens(
+            options.tokens, choice.size, lengths, options.strategy, True, options.window, choice.head_parallel
         )
+        RingPlan(partition, MaskSpec(True, options.window), 0, torch.device("cpu"))
         seconds.append(time.perf_counter() - start)
     return statistics.fmean(seconds)
 
@@ -194,10 +192,14 @@ def _table(*headings: str) -> Table:
 
 
 def _choices_table(choices: list[Choice], gib: float) -> Table:
-    table = _table("ring", "head split", "step, s", "in attention, s", "tokens/s", "busiest/mean", "GiB", "")
-    for size, team, rate, seconds, attention, imbalance, memory, _ in choices:
-        cells = f"{size} {team} {seconds:.2f} {attention:.2f} {rate:,.0f} {imbalance:.3f} {memory / _GIB:.1f}"
-        table.add_row(*cells.split(), "too large" if memory > gib * _GIB else "")
+    table = _table(
+        "ring", "head_parallel", "step, s", "in attention, s", "tokens/s", "busiest/mean", "GiB", ""
+    )
+    for size, head_parallel, rate, seconds, attention, imbalance, memory, _ in choices:
+        cells = f"{seconds:.2f} {attention:.2f} {rate:,.0f} {imbalance:.3f} {memory / _GIB:.1f}"
+        table.add_row(
+            str(size), str(head_parallel), *cells.split(), "too large" if memory > gib * _GIB else ""
+        )
     return table
 
 
@@ -234,6 +236,6 @@ def _draw(choice: Choice, path: str) -> None:
         panel.set_ylabel(name)
     canvas.supxlabel("rank")
     canvas.suptitle(
-        f"Projection: a ring of {choice.size}, head split {choice.team}, {choice.seconds:.3g} s a step"
+        f"Projection: ring {choice.size}, head_parallel {choice.head_parallel}, {choice.seconds:.3g} s a step"
     )
     canvas.savefig(path, dpi=120)

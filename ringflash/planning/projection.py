@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.ring.balance import Hints
-from ringflash.ring.heads import key_copies
-from ringflash.ring.placement import place
-from ringflash.ring.simulation import Simulation
+from ringflash.masks.spec import MaskSpec
+from ringflash.planning.simulation import Simulation
+from ringflash.ring.partition import partition_tokens
+from ringflash.ring.ulysses import kv_head_copies
 
 _LOSS_TILE_BYTES = 1 << 30
 
@@ -57,24 +57,30 @@ def project(
     model: Model,
     machines: Machines,
     documents: Sequence[int],
-    hints: Hints,
+    mask: MaskSpec,
     size: int,
-    team: int,
+    head_parallel: int,
     strategy: str,
 ) -> Projection:
-    """A ring of `size` ranks with head_parallel=`team`, under ZeRO 3, with checkpointing and tiled MLPs."""
-    placement = place(sum(documents), size, documents, strategy, *hints, head_parallel=team)
-    simulation, tokens = Simulation(placement.deal, documents, hints), torch.tensor(placement.counts)
-    kv_heads = model.kv_heads * key_copies(model.heads, model.kv_heads, team)
-    row_bytes, pair_flops = 4 * model.dim * kv_heads / team, 4 * model.dim * model.heads / team
-    node = torch.arange(0, size, team) // machines.per_node
+    """A ring of `size` ranks under ZeRO 3, with checkpointing and tiled MLPs."""
+    partition = partition_tokens(
+        sum(documents), size, documents, strategy, mask.causal, mask.window, head_parallel
+    )
+    simulation, tokens = Simulation(partition, mask), torch.tensor(partition.counts)
+    kv_heads = model.kv_heads * kv_head_copies(model.heads, model.kv_heads, head_parallel)
+    row_bytes, pair_flops = (
+        4 * model.dim * kv_heads / head_parallel,
+        4 * model.dim * model.heads / head_parallel,
+    )
+    node = torch.arange(0, size, head_parallel) // machines.per_node
     row_seconds = row_bytes / torch.where(node == node[:, None], machines.node_bytes, machines.network_bytes)
-    # Between a team's ranks go q, k, v and the output; then q, k, v, dout and three gradients.
-    traded = tokens * 2 * model.dim * (5 * model.heads + 6 * kv_heads) * (team - 1) / team
+    # Between a Ulysses group's ranks go q, k, v and the output; then q, k, v, dout and three gradients.
+    traded = tokens * 2 * model.dim * (5 * model.heads + 6 * kv_heads) * (head_parallel - 1) / head_parallel
     attention = model.layers * (
         simulation.forward(pair_flops / machines.forward_flops, row_seconds)
         + simulation.backward(2.5 * pair_flops / machines.backward_flops, row_seconds)
-        + float(traded.max()) / (machines.node_bytes if team <= machines.per_node else machines.network_bytes)
+        + float(traded.max())
+        / (machines.node_bytes if head_parallel <= machines.per_node else machines.network_bytes)
     )
     sent = (
         2 * simulation.rows.sum(0) + 2 * simulation.rows.sum(1)
@@ -83,9 +89,9 @@ def project(
         attention + 8 * model.weights * float(tokens.max()) / machines.dense_flops,
         attention,
         tokens,
-        simulation.work.repeat_interleave(team) / team,
-        sent.repeat_interleave(team) + traded,
-        _memory(model, machines.gpus, tokens, kv_heads, in_a_ring=size > team),
+        simulation.work.repeat_interleave(head_parallel) / head_parallel,
+        sent.repeat_interleave(head_parallel) + traded,
+        _memory(model, machines.gpus, tokens, kv_heads, in_a_ring=size > head_parallel),
     )
 
 

@@ -1,6 +1,6 @@
-"""Attention over a ring of ranks: layouts, plans, transfers and schedules."""
+"""Context parallelism: attention over a ring of ranks. Start reading at `loop`."""
 
-from ringflash.ring.errors import RingFaultError, RingMismatchError
+from ringflash.distributed.errors import RingFaultError, RingMismatchError
 from ringflash.ring.layout import Layout
 from ringflash.ring.ring import Ring
 

@@ -1,22 +1,20 @@
 """`Layout`: which tokens of a sequence this rank holds."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ringflash.distributed.signatures import signature_of
 from ringflash.handles import handle_of
-from ringflash.ring.facts import facts_of
-from ringflash.ring.gathering import gather
-from ringflash.ring.placement import Placement
-from ringflash.ring.plan import Planner
-
-if TYPE_CHECKING:
-    from ringflash.ring.ring import Ring
+from ringflash.ring.gather import gather
+from ringflash.ring.group import RingGroup
+from ringflash.ring.partition import Partition
+from ringflash.ring.plan.cache import PlanCache
 
 
 class Layout:
-    """A sequence dealt over a ring, made by `Ring.layout`. Give every layer the same one.
+    """A sequence partitioned over a ring, made by `Ring.layout`. Give every layer the same one.
 
     Attributes:
         ring: the ring that made it.
@@ -24,17 +22,17 @@ class Layout:
         positions: the global positions of this rank's tokens, ascending, on the ring's device.
     """
 
-    def __init__(self, ring: "Ring", placement: Placement, **origin: Any) -> None:
-        """`origin` is whatever else the ranks must agree on, by name."""
-        facts = facts_of(
-            tokens=placement.tokens,
-            documents=placement.documents,
-            head_parallel=placement.head_parallel,
-            **origin,
+    def __init__(self, ring: RingGroup, partition: Partition, **arguments: Any) -> None:
+        """`arguments` are whatever else the ranks must agree on, by name."""
+        signature = signature_of(
+            tokens=partition.tokens,
+            documents=partition.documents,
+            head_parallel=partition.head_parallel,
+            **arguments,
         )
-        planner = Planner(ring.link, placement, facts)
-        self.ring, self.tokens, self.handle = ring, placement.tokens, handle_of(planner)
-        self.positions = planner.positions.to(ring.device, copy=True)
+        plans = PlanCache(ring.comm, partition, signature)
+        self.ring, self.tokens, self.handle = ring, partition.tokens, handle_of(plans)
+        self.positions = plans.positions.to(ring.device, copy=True)
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of a whole tensor. Its gradient is padded with zeros, and nothing is sent."""

@@ -9,19 +9,20 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler, get_worker_info
 
 from ringflash.checks import flag, real_number, whole_number
-from ringflash.ring import job
-from ringflash.ring.batches import Batch, Shard, UnusedShards, shard_counted
-from ringflash.ring.errors import named
+from ringflash.distributed import bootstrap
+from ringflash.distributed.errors import name_ranks
+from ringflash.distributed.groups import find_groups
+from ringflash.distributed.transport import connect
+from ringflash.ring.batch.sharding import Batch, Shard, UnusedShards, shard_counted
+from ringflash.ring.group import RingGroup
 from ringflash.ring.layout import Layout
-from ringflash.ring.link import connect
-from ringflash.ring.members import members
-from ringflash.ring.placement import place
+from ringflash.ring.partition import partition_tokens
 
 _LONGEST_TIMEOUT = 10**6
 
 
-class Ring:
-    """Ranks that share each sequence. All of them make it, with the same arguments.
+class Ring(RingGroup):
+    """A context-parallel group: ranks that share each sequence. All make it, with the same arguments.
 
     Under torchrun it picks the rank's device and starts torch.distributed if nobody has. In a single
     process it is a ring of one.
@@ -30,7 +31,7 @@ class Ring:
         size: how many consecutive ranks form a ring. The default is all.
         group: this rank's ring, if it is not consecutive ranks.
         data_group: this rank and the matching rank of every other ring.
-        head_parallel: a factor of the size. So many neighbouring ranks split the heads between them.
+        head_parallel: the size of a Ulysses group: so many neighbouring ranks split the heads between them.
         timeout: after how many seconds a wait for another rank fails.
 
     Attributes:
@@ -48,27 +49,26 @@ class Ring:
         head_parallel: int = 1,
         timeout: float = 600,
     ) -> None:
-        self.head_parallel = whole_number("head_parallel", head_parallel, least=1)
+        head_parallel = whole_number("head_parallel", head_parallel, least=1)
         self.timeout = real_number("timeout", timeout)
         if not 0 < self.timeout <= _LONGEST_TIMEOUT:
             raise ValueError(
                 f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}."
             )
-        self.device = job.join(self.timeout)
-        self._members = members(size, group, data_group)
-        if (size := len(self._members.ring)) % self.head_parallel:
+        device = bootstrap.initialize(self.timeout)
+        self._groups = find_groups(size, group, data_group)
+        if (size := len(self._groups.ring)) % head_parallel:
             raise ValueError(f"head_parallel is {head_parallel}, but must divide the ring's size, {size}.")
-        self.link = connect(self._members.ring, self.timeout, self.device)
-        self.rank, self.size = self.link.rank, self.link.size
+        super().__init__(connect(self._groups.ring, self.timeout, device), device, head_parallel)
         self._unused = UnusedShards() if self.size > 1 else None
 
     @property
     def data_rank(self) -> int:
-        return self._data_ranks().index(self.link.ranks[self.rank])
+        return self._data_ranks().index(self.comm.ranks[self.rank])
 
     @property
     def data_size(self) -> int:
-        return len(self._members.data or ()) or dist.get_world_size() // self.size
+        return len(self._groups.data or ()) or dist.get_world_size() // self.size
 
     def layout(
         self,
@@ -78,7 +78,7 @@ class Ring:
         causal: bool = True,
         window: int | None = None,
     ) -> Layout:
-        """Deal a sequence to the ring's ranks. Nothing is sent.
+        """Partition a sequence among the ring's ranks. Nothing is sent.
 
         Args:
             tokens: the length of the whole sequence.
@@ -87,8 +87,10 @@ class Ring:
                 "striped" have fixed positions.
             causal, window: the mask that "balanced" counts the work for. They change no result.
         """
-        placement = place(tokens, self.size, documents, strategy, causal, window, self.head_parallel)
-        return Layout(self, placement, strategy=strategy, causal_hint=causal, window_hint=window)
+        partition = partition_tokens(
+            tokens, self.size, documents, strategy, causal, window, self.head_parallel
+        )
+        return Layout(self, partition, strategy=strategy, causal_hint=causal, window_hint=window)
 
     @overload
     def shard(self, batch: Batch, **options: Any) -> Shard: ...
@@ -111,7 +113,7 @@ class Ring:
             raise RuntimeError(
                 "ring.shard cannot run in a DataLoader's worker. Call it in the training loop."
             )
-        counters = connect(self._members.counting, self.timeout)
+        counters = connect(self._groups.counting, self.timeout)
         several = isinstance(batch, list | tuple)
         batches: Any = batch if several else [batch]
         shards = shard_counted(self, counters, batches, options)
@@ -144,6 +146,9 @@ class Ring:
         raise TypeError("A Ring belongs to its process and cannot be pickled. Make one in each process.")
 
     def _data_ranks(self) -> tuple[int, ...]:
-        if self._members.data is None:
-            raise ValueError(f"Which ring {named(self.link.ranks)} are cannot be told. Pass data_group too.")
-        return self._members.data
+        if self._groups.data is None:
+            raise ValueError(
+                f"Cannot work out the data-parallel rank of the ring of {name_ranks(self.comm.ranks)} from "
+                "`group` alone. Pass `data_group` too."
+            )
+        return self._groups.data

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import transformers
 
+from ringflash.distributed import bootstrap
 from ringflash.integrations.hf.configs import head_size
 from ringflash.monitor import backends, guard, peers
-from ringflash.ring import Ring, job
+from ringflash.ring import Ring
 from ringflash.training import model
 from ringflash.training.engines.base import Engine
 from ringflash.training.options import Options
@@ -66,7 +67,7 @@ def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Pat
     )
     device = torch.cuda.get_device_name(ring.device) if ring.device.type == "cuda" else "CPU"
     log.info("Ranks: %d on %s, in rings of %d, under %s.", peers.size(), device, ring.size, engine.name)
-    if job.sharing_gpus():
+    if bootstrap.sharing_gpus():
         log.warning("There are more ranks than GPUs, so ranks share a GPU over NCCL, which is slow.")
     if settings.batch < ring.data_size:
         log.warning(

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from ringflash.distributed import bootstrap
 from ringflash.integrations.hf.configs import window_of
 from ringflash.monitor import Monitor, gpu, peers
-from ringflash.ring import Ring, job
+from ringflash.ring import Ring
 from ringflash.training import checkpoints, engines, folder, messages, model, settings, storage
 from ringflash.training.checkpoints import Checkpoint
 from ringflash.training.data import dataset
@@ -67,7 +68,7 @@ def _ring(options: Options) -> Ring:
         "timeout": options.timeout,
     }
     ring = Ring(**{name: value for name, value in given.items() if value is not None})
-    job.start_alone(ring.device)
+    bootstrap.initialize_single_process(ring.device)
     return ring
 
 

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ringflash.kernels.contract import AttentionParams
-from ringflash.kernels.local import LocalPlan
+from ringflash.kernels.local import LocalAttention
 from ringflash.masks.spec import MaskSpec
 
 SHARED_BYTES = {
@@ -75,7 +75,7 @@ def launch(backend, case, tokens=256, mask=None):
         0.1, **{k: v for word in words if "float" not in word for k, v in OPTIONS[word].items()}
     )
     q, k, v = (torch.zeros(1, tokens, *s, dtype=dtype) for s in ((8, dims[0]), (2, dims[0]), (2, dims[-1])))
-    plan = LocalPlan(mask or MaskSpec(causal=True), 1, tokens, tokens, q.device)
+    plan = LocalAttention(mask or MaskSpec(causal=True), 1, tokens, tokens, q.device)
     result = plan.forward(q, k, v, params, backend)
     plan.backward(q, k, v, result, result.out, None, params, backend)
 

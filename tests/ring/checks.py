@@ -9,7 +9,7 @@ from tests import reference
 
 
 def ring_sum(ring, x):
-    return torch.stack(ring.link.all_gather(x, "sum")).sum(0)
+    return torch.stack(ring.comm.all_gather(x, "sum")).sum(0)
 
 
 def sharded_results(layout, q, k, v, dout, dlse=None, **options):

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import ringflash
-from ringflash.ring.placement import STRATEGIES
+from ringflash.ring.partition import STRATEGIES
 from tests import calls, ranks, reference
 from tests.reference import BACKENDS, DEVICE, GPU, HOPPER, assert_matches, differentiate, inputs, visible
 from tests.ring.checks import check, sharded_results
@@ -180,10 +180,10 @@ def test_twenty_packings_compile_to_at_most_two_whole_graphs():
 def in_fp8(head_parallel):
     ring, documents = ringflash.Ring(head_parallel=head_parallel), [700, 30, 4270]
     tensors, options = inputs(5000, dims=(128, 128)), {"causal": True, "precision": "fp8"}
-    sent, exchange = set(), ring.link.exchange
+    sent, exchange = set(), ring.comm.exchange
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            ring.link,
+            ring.comm,
             "exchange",
             lambda out, *rest: sent.update(x.dtype for _, x in out if x.is_cuda) or exchange(out, *rest),
         )

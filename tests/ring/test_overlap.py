@@ -19,14 +19,14 @@ def order_of_events():
     tensors = [layout.shard(x) for x in inputs(layout.tokens, heads=(1, 1))]
     differentiate(attend, *tensors)
 
-    def exchange(sends, receives, topic, post=ring.link.exchange):
+    def exchange(sends, receives, tag, post=ring.comm.exchange):
         is_data = any(x.ndim == 4 for _, x in sends)
         events.append("(" * is_data)
-        finish = post(sends, receives, topic)
-        return lambda: (finish(), events.append(")" * is_data))
+        wait = post(sends, receives, tag)
+        return lambda: (wait(), events.append(")" * is_data))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ring.link, "exchange", exchange)
+        patch.setattr(ring.comm, "exchange", exchange)
         patch.setattr(eager, "forward", lambda *_: events.append("f"))
         patch.setattr(eager, "backward", lambda *_: events.append("b"))
         differentiate(attend, *tensors)
@@ -42,21 +42,21 @@ def with_a_late_stream():
     ring = ringflash.Ring()
     layout = ring.layout(2048, [300, 1748], "zigzag")
     attend = partial(ringflash.attention, causal=True, layout=layout, return_lse=True, deterministic=True)
-    exchange = ring.link.exchange
+    exchange = ring.comm.exchange
 
-    def delayed(late, *mail):
+    def delayed(late, *arguments):
         if late == "transfers" and ring.rank % 2:  # Its peers' transfers wait, while their kernels go on.
             torch.cuda._sleep(500_000)
-        finish = exchange(*mail)
+        wait = exchange(*arguments)
         if late == "kernels":
             torch.cuda._sleep(500_000)
         if late is None:
             torch.cuda.synchronize()
-        return finish
+        return wait
 
     def run(late, seed):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ring.link, "exchange", partial(delayed, late))
+            patch.setattr(ring.comm, "exchange", partial(delayed, late))
             return differentiate(
                 attend, *map(layout.shard, inputs(2048, heads=(2, 1), dims=(128, 128), seed=seed))
             )

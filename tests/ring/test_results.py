@@ -5,8 +5,8 @@ import torch
 
 import ringflash
 from ringflash.masks.spec import MaskSpec
-from ringflash.ring.placement import STRATEGIES, place
-from ringflash.ring.route import Route
+from ringflash.ring.partition import STRATEGIES, partition_tokens
+from ringflash.ring.plan.ring_plan import RingPlan
 from tests import ranks
 from tests.reference import BACKENDS
 from tests.ring.checks import check
@@ -36,11 +36,8 @@ def test_every_strategy_and_mask_matches(size, head_parallel):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_queries_that_see_no_other_ranks_keys_may_finish_early(backend):
     documents = (200, 190, 30, 150, 100, 230)
-    deal, parts = (
-        place(900, 3, documents, "contiguous").deal,
-        MaskSpec(True, None, (documents,)).parts(900, 900),
-    )
-    assert Route(deal, parts, 1, torch.device("cpu")).early.tolist() == [0, 1, 1]
+    partition = partition_tokens(900, 3, documents, "contiguous")
+    assert RingPlan(partition, MaskSpec(True), 1, torch.device("cpu")).early_tiles.tolist() == [0, 1, 1]
     ranks.run(3, contiguous_documents, list(documents), backend)
 
 

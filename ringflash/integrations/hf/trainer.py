@@ -17,8 +17,8 @@ from ringflash.integrations.hf.enabling import enable, is_checkpointed
 from ringflash.integrations.hf.modules import transformer_in
 from ringflash.integrations.hf.patches import attention
 from ringflash.ring import Ring
-from ringflash.ring.batches import shard_uncounted
-from ringflash.ring.packing import IGNORED
+from ringflash.ring.batch import IGNORED
+from ringflash.ring.batch.sharding import shard_uncounted
 
 _NEEDS_LOGITS = "it needs the whole logits, which are never stored"
 

@@ -12,7 +12,7 @@ from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.modules import evaluating, transformer_in
 from ringflash.integrations.hf.patches import attention
 from ringflash.ring import Ring
-from ringflash.ring.batches import shard_uncounted
+from ringflash.ring.batch.sharding import shard_uncounted
 
 _TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.01, torch.float32: 1e-4}
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringflash.ring.packing import IGNORED
+from ringflash.ring.batch import IGNORED
 from ringflash.training.data.cache import Corpus, is_example
 from ringflash.training.data.tokenizer import NO_TARGET, Document
 

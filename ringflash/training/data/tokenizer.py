@@ -13,7 +13,7 @@ import tokenizers
 import transformers
 from numpy.typing import NDArray
 
-from ringflash.ring.packing import IGNORED
+from ringflash.ring.batch import IGNORED
 from ringflash.training.data.records import Record
 
 Document = NDArray[np.uint32]

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ringflash.distributed.consistency import check_agreement
+from ringflash.distributed.signatures import signature_of
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.generation.ring_cache import RingCache
 from ringflash.integrations.hf.modules import by_name
 from ringflash.integrations.hf.patches import attention
 from ringflash.ring import Ring
-from ringflash.ring.facts import facts_of
 
 # Settings that cannot work across a ring, with the value that they must keep.
 _NOT_ACROSS_A_RING = {
@@ -64,8 +65,10 @@ def _check_across(ring: Ring, model: PreTrainedModel, kwargs: dict[str, Any]) ->
 @contextmanager
 def _synchronized(ring: Ring, arguments: dict[str, Any]) -> Iterator[None]:
     """Check that all ranks make the same call, and give them the first rank's random seed."""
-    ring.link.agree(facts_of(**{name: x for name, x in arguments.items() if isinstance(x, _COMPARED)}))
-    seed = int(ring.link.all_gather(torch.randint(2**62, (1,), device="cpu"), "share a seed")[0])
+    check_agreement(
+        ring.comm, signature_of(**{name: x for name, x in arguments.items() if isinstance(x, _COMPARED)})
+    )
+    seed = int(ring.comm.all_gather(torch.randint(2**62, (1,), device="cpu"), "share a seed")[0])
     gpus = [ring.device.index] if ring.device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):

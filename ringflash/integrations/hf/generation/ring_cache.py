@@ -64,7 +64,7 @@ class RingCache(Cache):
 
     def _share_last_logits(self, _: nn.Module, __: Any, outputs: Any) -> None:
         """Give every rank the same logits to the bit, so that all choose the same token."""
-        parts = self.ring.link.all_gather(outputs.logits[:, -1:].contiguous(), "share the logits")
+        parts = self.ring.comm.all_gather(outputs.logits[:, -1:].contiguous(), "share the logits")
         outputs.logits = parts[(self._tokens + self._arriving - 1) % self.ring.size]
         self._arriving = 0
 
@@ -130,7 +130,7 @@ class _CacheMask(ModelMask):
             options |= {"positions": (queries, keys[first:]), "window": self.window}
         out, lse = decode(q, k[:, first:], v[:, first:], None, **options)
         packed = torch.cat([out, lse.transpose(1, 2)[..., None]], -1)
-        parts = self._ring.link.all_gather(packed, "merge a token's attention")
+        parts = self._ring.comm.all_gather(packed, "merge a token's attention")
         return ringflash.merge((part[..., :-1], part[..., -1].transpose(1, 2)) for part in parts)[0].to(
             v.dtype
         )

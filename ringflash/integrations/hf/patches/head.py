@@ -14,8 +14,8 @@ from ringflash.integrations.hf.modules import by_name, evaluating, replaced_forw
 from ringflash.integrations.hf.patches.decoder import with_layout_as_mask
 from ringflash.memory.loss import Head, summed_loss, target_log_probs
 from ringflash.ring import Ring
-from ringflash.ring.batches import shard_uncounted
-from ringflash.ring.packing import IGNORED
+from ringflash.ring.batch import IGNORED
+from ringflash.ring.batch.sharding import shard_uncounted
 
 Forward = Callable[..., Any]
 
@@ -84,7 +84,7 @@ def _ring(arguments: dict[str, Any]) -> Ring | None:
 
 
 def _ring_total(x: Tensor, ring: Ring | None, purpose: str) -> Tensor:
-    return x if ring is None else torch.stack(ring.link.all_gather(x, purpose)).sum(0)
+    return x if ring is None else torch.stack(ring.comm.all_gather(x, purpose)).sum(0)
 
 
 def _targets(arguments: dict[str, Any]) -> Tensor:

@@ -1,0 +1,188 @@
+"""The ring's timeout: a thread that notices a wait that lasts too long, and finds out why."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from ringflash.distributed.channels import job_store
+from ringflash.distributed.diagnostics.peer_status import COMPILING, PeerStatus, Status, StatusRequest
+from ringflash.distributed.diagnostics.stream_markers import StreamMarker
+from ringflash.distributed.errors import RingFaultError, group_by_value, name_ranks
+from ringflash.distributed.signatures import MessageTag, differences
+
+COMPILE_SECONDS = 1800.0  # how much longer than the timeout a rank that is compiling is waited for
+_SILENT = "no answer, so dead or stopped"
+_POLL_SECONDS = 0.05
+
+
+class WatchedCommunicator(Protocol):
+    ranks: tuple[int, ...]
+    timeout: float
+    fault: RingFaultError | None
+
+    def gpu_channel_failed(self) -> bool: ...
+
+    def abort(self, fault: RingFaultError) -> None: ...
+
+
+@dataclass(eq=False)
+class Wait:
+    """This rank's wait for some peers: on the host, or on a GPU's stream between two markers."""
+
+    comm: WatchedCommunicator
+    peers: tuple[int, ...]
+    tag: MessageTag
+    on_gpu: bool = False
+    reached: bool = True  # False while the stream is still running the work that the transfer overlaps
+    markers: tuple[StreamMarker, StreamMarker] | None = None  # set once the stream is told to wait
+    began: float | None = None
+    excused: float = 0.0  # the seconds that do not count towards the timeout
+    request: StatusRequest | None = None
+
+    def __str__(self) -> str:
+        return f"waiting for {name_ranks(self.peers)} to {self.tag.purpose}"
+
+    def restart_clock(self) -> None:
+        self.began, self.excused, self.request = None, 0.0, None
+
+    def stream_has_passed(self) -> bool:
+        """Whether the stream is past this wait. The clock restarts when the stream reaches it."""
+        if self.markers is None:
+            return False
+        if not self.reached and self.markers[0].is_passed():
+            self.reached = True
+            self.restart_clock()
+        # NCCL also lets the stream go on after a failed transfer, with garbage in the buffers.
+        return self.markers[1].is_passed() and not self.comm.gpu_channel_failed()
+
+
+class CommWatchdog:
+    """One for each process. It knows the calls that block the host, and the transfers queued on the GPU."""
+
+    def __init__(self) -> None:
+        self._rank = dist.get_rank()
+        self._on_host: list[Wait] = []
+        self._on_stream: deque[Wait] = deque()
+        self._peers = PeerStatus(job_store(), self._own_status)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._poll, name="ringflash watchdog", daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)
+
+    @contextlib.contextmanager
+    def blocking(self, wait: Wait) -> Iterator[None]:
+        """Around a call that a lost peer could block or break. It raises RingFaultError in both cases."""
+        self._on_host.append(call := Wait(wait.comm, wait.peers, wait.tag, wait.on_gpu))  # its own clock
+        try:
+            try:
+                yield
+            finally:
+                self._on_host.remove(call)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            if wait.comm.fault is None:
+                # Logged at once, because torchrun may end this process before the other ranks have answered.
+                logging.getLogger("ringflash").error("rank %d lost a peer while %s.", self._rank, wait)
+                fault = self._explain_lost_connection(wait)
+                fault.__cause__ = error if wait.on_gpu else None  # NCCL may have had another reason.
+                _fail(wait, fault)
+            assert wait.comm.fault is not None
+            raise wait.comm.fault from None
+
+    def follow(self, wait: Wait) -> None:
+        """Watch a GPU transfer from its post on: a stuck one can also hold up the work before its wait."""
+        wait.reached = False
+        self._on_stream.append(wait)
+
+    def drain(self) -> None:
+        """Before a normal exit, let the queued transfers end, since peers may need them."""
+        with contextlib.suppress(IndexError):
+            while self._on_stream[0].markers and self._thread.is_alive() and not hasattr(sys, "last_value"):
+                time.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(1)
+        self._peers.stop()
+
+    def _own_status(self) -> Status | None:
+        with contextlib.suppress(IndexError):
+            wait = (self._on_stream or self._on_host)[0]
+            return Status(str(wait), wait.tag.signature)
+        return None
+
+    def _poll(self) -> None:
+        while not self._stopped.wait(_POLL_SECONDS):
+            on_stream, on_host = self._first_wait_on_stream(), list(self._on_host)
+            if on_stream and on_stream.markers:  # A host that runs minutes ahead of its GPU is not late.
+                for wait in on_host:
+                    wait.restart_clock()
+            for wait in filter(None, [*on_host, on_stream]):
+                if fault := self._inspect(wait):
+                    _fail(wait, fault)
+
+    def _first_wait_on_stream(self) -> Wait | None:
+        """The first wait that the GPU has not passed."""
+        while self._on_stream and self._on_stream[0].stream_has_passed():
+            self._on_stream.popleft()
+        return self._on_stream[0] if self._on_stream else None
+
+    def _inspect(self, wait: Wait) -> RingFaultError | None:
+        """Halfway to the timeout, ask the other ranks what they are doing. At the timeout, give up."""
+        if wait.on_gpu and wait.comm.gpu_channel_failed():
+            return self._explain_lost_connection(wait)
+        wait.began = wait.began or time.monotonic()
+        waited, timeout = time.monotonic() - wait.began, wait.comm.timeout
+        if waited - wait.excused < timeout / 2:
+            return None
+        wait.request = wait.request or self._peers.request(wait.comm.ranks)
+        if _has_excuse(wait, wait.request.answers, waited):
+            wait.excused, wait.request = waited, None
+        elif waited - wait.excused >= timeout:
+            return self._fault(wait, f"timed out after {timeout:g} s", wait.request)
+        return None
+
+    def _explain_lost_connection(self, wait: Wait) -> RingFaultError:
+        """Ask all ranks first: the peer that hung up may only have given up on another."""
+        request, deadline = self._peers.request(wait.comm.ranks), time.monotonic() + 5 * self._peers.interval
+        while len(request.answers) < len(request.ranks) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return self._fault(wait, "lost its connection", request)
+
+    def _fault(self, wait: Wait, what: str, request: StatusRequest) -> RingFaultError:
+        answers, signature = request.answers, wait.tag.signature
+        others = {r: answers[r].doing if r in answers else _SILENT for r in request.ranks if r != self._rank}
+        lines = [f"{ranks}: {doing}." for ranks, doing in group_by_value(others)] if answers else []
+        lines += differences({rank: a.signature for rank, a in answers.items()} | {self._rank: signature})
+        self._peers.set_final(Status(f"gave up {wait}", signature))
+        return RingFaultError("\n  ".join([f"rank {self._rank} {what} while {wait}.", *lines]))
+
+
+def _has_excuse(wait: Wait, answers: dict[int, Status], waited: float) -> bool:
+    """Whether a rank is compiling, or the peers are alive and this GPU is still at its own work."""
+    if waited < COMPILE_SECONDS and any(answer.doing == COMPILING for answer in answers.values()):
+        return True
+    return not wait.reached and all(peer in answers for peer in wait.peers)
+
+
+def _fail(wait: Wait, fault: RingFaultError) -> None:
+    """On a GPU the process ends: the work behind a failed transfer is queued, and would run on garbage."""
+    if wait.on_gpu:
+        traceback.print_exception(fault)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    wait.comm.abort(fault)

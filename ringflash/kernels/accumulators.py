@@ -1,0 +1,175 @@
+"""The running sums of a forward and of a backward pass over any number of KV blocks, on any back end.
+
+`positions` are global, as integer tensors on the device; they may be None unless
+`params.needs_positions`. Padding must already be zeroed (`zero_padding`), in `dout` too.
+Keys and values come as `encode_kv` returns them.
+"""
+
+import importlib
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringflash.kernels import eager
+from ringflash.kernels.common import dropout
+from ringflash.kernels.contract import (
+    LARGEST_TILE,
+    LOG2_E,
+    LOWEST,
+    AttentionParams,
+    Backend,
+    Early,
+    Gradients,
+    Keys,
+    Queries,
+    Result,
+    State,
+)
+from ringflash.masks.spec import BlockMask
+
+
+def encode_kv(k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    """Keys and values as the kernels read them and a ring sends them. Only FP8 changes them."""
+    return (_fp8().pack(k, True), _fp8().pack(v, False)) if params.fp8 else (k, v)
+
+
+class ForwardAccumulator:
+    """Merges KV blocks into one (m, l, O) state. The result is rounded once.
+
+    With `early`, the tiles of `contract.Early`, each block must have one mask, without holes, and one must be
+    the `last`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        q: Tensor,
+        value_dim: int,
+        params: AttentionParams,
+        positions: Tensor | None,
+        early: Tensor | None = None,
+    ) -> None:
+        batch, tokens, heads, _ = q.shape
+        self._backend, self._params = backend, params
+        self._queries = _queries(q, params, positions)
+        if params.fp8:
+            self._queries = self._queries._replace(q=_fp8().pack(q, True))
+        lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
+        self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
+        if early is not None:
+            self._queries = self._queries._replace(early=Early(early, self._result))
+        self._state: State | None = None
+        self._finished = False
+
+    def add_block(
+        self, k: Tensor, v: Tensor, masks: Sequence[BlockMask], positions: Tensor | None, last: bool = False
+    ) -> None:
+        """Merge one block. For the `last` one, the kernel writes the result, saving a pass over memory."""
+        if not (k.numel() and self._queries.q.numel()):
+            return
+        for mask in masks:
+            keys = _keys(k, v, mask, self._params, positions)
+            if mask.holes is not None:
+                self._add_block_with_holes(keys, mask.holes[:, None])
+            elif last and mask is masks[-1]:
+                self._backend.forward(self._queries, keys, self._params, self._state, self._result)
+                self._finished = True
+            else:
+                after = self._state or eager.new_state(self._result)
+                self._backend.forward(self._queries, keys, self._params, self._state, after)
+                self._state = after
+
+    def result(self) -> Result:
+        if not self._finished:
+            eager.finish(self._started(), self._params, self._result)
+        return self._result
+
+    def _started(self) -> State:
+        self._state = self._state or eager.clear(eager.new_state(self._result))
+        return self._state
+
+    def _add_block_with_holes(self, keys: Keys, holes: Tensor) -> None:
+        """The rows that are holes get a huge maximum for this block, so all their new weights are 0."""
+        state = self._started()
+        lifted = state._replace(m=state.m.masked_fill(holes, -LOWEST))
+        self._backend.forward(self._queries, keys, self._params, lifted, lifted)
+        torch.where(holes, state.m, lifted.m, out=state.m)
+
+
+class BackwardAccumulator:
+    """Sums the gradients over blocks of keys, in fp32."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        q: Tensor,
+        result: Result,
+        dout: Tensor,
+        dlse: Tensor | None,
+        params: AttentionParams,
+        positions: Tensor | None,
+    ) -> None:
+        self._backend, self._params, self._dout = backend if q.numel() else eager, params, dout
+        if params.fp8:  # the gradient is that of what the forward pass computed
+            q = _fp8().unpack(_fp8().pack(q, True), q.shape[3], q.dtype, True)
+        self._queries = _queries(q, params, positions)
+        self._stats = self._backend.row_stats(result, dout, dlse)
+        self._dq = q.new_zeros(q.shape, dtype=torch.float32)
+
+    def add_block(
+        self,
+        k: Tensor,
+        v: Tensor,
+        masks: Sequence[BlockMask],
+        positions: Tensor | None,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """Add one block's share to dq, and to its contiguous fp32 `dk` and `dv`."""
+        if not (k.numel() and self._dq.numel()):
+            return
+        if self._params.fp8:
+            k = _fp8().unpack(k, dk.shape[3], self._queries.dtype, True)
+            v = _fp8().unpack(v, dv.shape[3], self._queries.dtype, False)
+        for mask in masks:
+            stats = self._stats
+            if mask.holes is not None:
+                stats = stats.clone()
+                stats[:, :, 0, : mask.holes.shape[1]].masked_fill_(mask.holes[:, None], math.inf)
+            keys, sums = _keys(k, v, mask, self._params, positions), Gradients(self._dq, dk, dv)
+            self._backend.backward(self._queries, keys, self._params, self._dout, stats, sums)
+
+    def result(self) -> tuple[Tensor, Tensor | None]:
+        """dq, rounded, and the fp32 gradient of the sinks."""
+        dq = self._backend.rounded(self._dq, self._params.scale, self._queries.dtype)
+        if self._params.sinks is None:
+            return dq, None
+        lse, delta = self._stats.unbind(2)
+        return dq, -(torch.exp2(self._params.sinks[:, None] * LOG2_E - lse) * delta).sum((0, 2))
+
+
+def _fp8() -> ModuleType:
+    return importlib.import_module("ringflash.kernels.fp8")  # it needs Triton
+
+
+def _queries(q: Tensor, params: AttentionParams, positions: Tensor | None) -> Queries:
+    if not params.needs_positions:
+        return Queries(q, q.dtype, None, None)
+    assert positions is not None
+    positions = pad(positions, (0, -len(positions) % LARGEST_TILE))
+    heads = range(params.first_head, params.first_head + q.shape[2])
+    codes = None if params.seed is None else dropout.query_codes(params.seed, len(q), heads, positions)
+    return Queries(q, q.dtype, None if params.slopes is None else positions.float(), codes)
+
+
+def _keys(k: Tensor, v: Tensor, mask: BlockMask, params: AttentionParams, positions: Tensor | None) -> Keys:
+    if not params.needs_positions:
+        return Keys(k, v, mask, None, None)
+    assert positions is not None
+    positions = pad(positions, (0, LARGEST_TILE))
+    codes = None if params.seed is None else dropout.key_codes(params.seed, positions)
+    return Keys(k, v, mask, None if params.slopes is None else positions.float(), codes)

@@ -1,0 +1,129 @@
+"""`ring.shard`: a rank's part of a batch, and the count that makes the ranks' mean loss the true one."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringflash.distributed.errors import RingMismatchError
+from ringflash.distributed.signatures import MessageTag, checksum, differences, signature_of
+from ringflash.distributed.transport import Communicator
+from ringflash.handles import lookup
+from ringflash.ring.batch.packing import IGNORED, Packed, pack
+from ringflash.ring.group import RingGroup
+from ringflash.ring.layout import Layout
+from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan.cache import PlanCache
+
+Batch = Mapping[str, Any]
+Shard = dict[str, Any]
+_OPTIONS = {"strategy": "balanced", "causal": True, "window": None}
+
+
+class BatchLayout(Layout):
+    """The layout of a packed batch.
+
+    Attributes:
+        real_tokens: the batch's tokens. Any after them are padding, so that no rank is empty.
+        largest_position: the largest of all ranks' position_ids.
+    """
+
+    def __init__(self, ring: RingGroup, packed: Packed, options: Mapping[str, Any], **arguments: Any) -> None:
+        if unknown := sorted(options.keys() - _OPTIONS):
+            raise TypeError(f"ring.shard has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
+        self.real_tokens, self._kept = sum(packed.documents), packed.kept
+        self.largest_position = int(packed.columns["position_ids"].max()) if self.real_tokens else 0
+        strategy, causal, window = (_OPTIONS | dict(options)).values()
+        partition = partition_tokens(
+            self.real_tokens, ring.size, packed.documents, head_parallel=ring.head_parallel, **options
+        )
+        arguments |= {
+            f"the batch's {name}": checksum(x)
+            for name, x in packed.columns.items()
+            if not x.is_floating_point()
+        }
+        super().__init__(
+            ring,
+            partition.without_empty_ranks(),
+            strategy=strategy,
+            causal_hint=causal,
+            window_hint=window,
+            **arguments,
+        )
+
+    def restore(self, x: Tensor) -> Tensor:
+        """Gather (1, shard, ...) into the batch's own (rows, tokens, ...), with zeros for its padding."""
+        whole = self.gather(x)[0, : self.real_tokens]
+        return whole.new_zeros(*self._kept.shape, *x.shape[2:]).index_put((self._kept.to(x.device),), whole)
+
+
+class UnusedShards:
+    """Notices a model that ignores `layout`, as stock Transformers does, and so attends within each shard."""
+
+    WARNING = (
+        "Shards from ring.shard have been dropped, and no attention call has used their layout. A model that "
+        "ignores it sees only its own rank's tokens. Call hf.enable(model), or pass layout= to attention."
+    )
+
+    def __init__(self) -> None:
+        self._first: tuple[weakref.ref[Layout], PlanCache] | None = None
+        self._settled = False
+
+    def notice(self, layout: Layout) -> bool:
+        """Call it for each new shard. It returns True, at most once, if the first was dropped unused."""
+        if self._settled:
+            return False
+        first, plans = self._first = self._first or (weakref.ref(layout), lookup(layout.handle))
+        if not (plans.used or first() is None):
+            return False
+        self._first, self._settled = None, True
+        return not plans.used
+
+
+def shard_uncounted(ring: RingGroup, batch: Batch, **options: Any) -> Shard:
+    """A shard without `num_items_in_batch`. No other rank takes part."""
+    return _shard(ring, pack(batch), options)
+
+
+def shard_counted(
+    ring: RingGroup, counters: Communicator, batches: Sequence[Any], options: Mapping[str, Any]
+) -> list[Shard]:
+    """Shards of a step's micro-batches. `counters` holds equally many ranks of every ring."""
+    try:
+        if not batches:
+            raise ValueError("ring.shard got an empty list. Pass one batch, or a step's micro-batches.")
+        packs = [pack(batch) for batch in batches]
+        shards = [_shard(ring, packed, options, micro_batches=len(packs)) for packed in packs]
+    except (TypeError, ValueError) as error:
+        _reports(counters, {"error": str(error)})  # so that the other rings do not wait for this one
+        raise
+    reports = _reports(counters, {"targets": sum(packed.targets for packed in packs), "length": len(packs)})
+    for rank, report in reports.items():
+        if "error" in report:
+            raise ValueError(f"rank {rank} could not shard its batch: {report['error']}")
+    if sentences := differences(
+        {rank: signature_of(micro_batches=r["length"]) for rank, r in reports.items()}
+    ):
+        raise RingMismatchError(f"{sentences[0]} Every rank must pass ring.shard equally many.")
+    count = sum(report["targets"] for report in reports.values()) / (len(reports) * ring.size * len(packs))
+    return [shard | {"num_items_in_batch": count or 1.0} for shard in shards]
+
+
+def _reports(counters: Communicator, ours: dict[str, Any]) -> dict[int, Any]:
+    return counters.gather_values(ours, MessageTag.of("count the targets in ring.shard"))
+
+
+def _shard(ring: RingGroup, packed: Packed, options: Mapping[str, Any], **arguments: Any) -> Shard:
+    layout = BatchLayout(ring, packed, options, **arguments)
+    positions = lookup(layout.handle).positions  # on the host
+    real = positions[positions < layout.real_tokens]
+    shard: Shard = {}
+    for name, x in packed.columns.items():
+        filler = x.new_full(
+            (len(positions) - len(real), *x.shape[1:]), IGNORED if name == "shift_labels" else 0
+        )
+        shard[name] = torch.cat([x[real], filler])[None].to(ring.device)
+    # A model computes its loss only if it is given labels, and reads shift_labels in their place.
+    return shard | {"labels": shard["shift_labels"], "use_cache": False, "layout": layout}

@@ -1,0 +1,66 @@
+"""`Layout.gather` and its gradient, as custom operators. Tokens are the first dimension."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringflash.distributed.consistency import check_agreement
+from ringflash.distributed.signatures import MessageTag, signature_of
+from ringflash.handles import host_operator, lookup
+from ringflash.ring.plan.cache import PlanCache
+
+
+@host_operator("ringflash::gather")
+def gather(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
+    plans: PlanCache = lookup(layout)
+    _check(plans, x)
+    parts, x = x.new_empty(tokens, *x.shape[1:]), x.contiguous()
+    tag = MessageTag.of("gather a tensor in the forward pass")
+    plans.comm.all_to_all([x] * plans.comm.size, parts.split(plans.partition.counts), tag)
+    return parts[_by_rank(plans, x.device).argsort()]
+
+
+@host_operator("ringflash::gather_backward")
+def _scatter_sum(whole: Tensor, layout: Tensor, held: int) -> Tensor:
+    plans: PlanCache = lookup(layout)
+    parts = whole[_by_rank(plans, whole.device)].contiguous().split(plans.partition.counts)
+    shares = whole.new_empty(plans.comm.size, held, *whole.shape[1:])
+    plans.comm.all_to_all(
+        parts, shares.unbind(), MessageTag.of("sum a gathered tensor's gradient in the backward pass")
+    )
+    return shares.sum(0)
+
+
+def _shape(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
+    return x.new_empty(tokens, *x.shape[1:])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.held, ctx.layout = inputs[0].shape[0], inputs[1]
+
+
+def _differentiate(ctx: Any, whole: Tensor) -> tuple[Tensor, None, None]:
+    return _scatter_sum(whole, ctx.layout, ctx.held), None, None
+
+
+gather.register_fake(_shape)
+_scatter_sum.register_fake(_shape)
+gather.register_autograd(_differentiate, setup_context=_save)
+
+
+def _check(plans: PlanCache, x: Tensor) -> None:
+    comm, error = plans.comm, None
+    if len(x) != len(plans.positions):
+        error = (
+            f"rank {comm.ranks[comm.rank]} passed {len(x)} tokens to layout.gather, but the layout gives it "
+            f"{len(plans.positions)} of {plans.partition.tokens}. Check dim."
+        )
+    signature = signature_of(shape=tuple(x.shape[1:]), dtype=x.dtype, device=x.device.type)
+    check_agreement(comm, {**plans.signature, **signature}, error)
+
+
+def _by_rank(plans: PlanCache, device: torch.device) -> Tensor:
+    """Every position, in the order of the ranks' shards laid end to end."""
+    partition = plans.partition
+    return torch.cat([partition.owned_by(owner).numbers() for owner in range(partition.size)]).to(device)

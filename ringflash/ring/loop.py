@@ -1,0 +1,81 @@
+"""Ring attention's two loops. In each step, one KV block is computed while the next one is being sent."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ringflash.distributed.consistency import in_same_call
+from ringflash.distributed.signatures import CallSignature, MessageTag
+from ringflash.distributed.transport import Communicator
+from ringflash.kernels.accumulators import BackwardAccumulator, ForwardAccumulator, encode_kv
+from ringflash.kernels.contract import AttentionParams, Backend, InputGradients, Result
+from ringflash.masks.spec import zero_padding
+from ringflash.ring.kv_exchange import GradReducer, KVPrefetcher, P2PBatch
+from ringflash.ring.plan.ring_plan import RingPlan
+from ringflash.timing import timed
+
+
+class RingAttention(NamedTuple):
+    """A call on this rank's shard. It keeps the `Attention` contract."""
+
+    comm: Communicator
+    plan: RingPlan
+    signature: CallSignature
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
+        """Merge every block that this rank's queries see into one (m, l, O) state."""
+        plan = self.plan
+        q, k, v = plan.live.zero_padding(q, k, v)
+        kv = KVPrefetcher(plan, encode_kv(k, v, params))
+        state = ForwardAccumulator(backend, q, v.shape[3], params, plan.steps[0].positions, plan.early_tiles)
+        with in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature):
+            for n, step in enumerate(plan.steps):
+                with self._overlap(kv.fetch(n + 1), f"finish step {n} of the forward pass"):
+                    state.add_block(*kv.block(n), step.masks, step.positions, last=n == plan.last_block)
+        return state.result()
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: Result,
+        dout: Tensor,
+        dlse: Tensor | None,
+        params: AttentionParams,
+        backend: Backend,
+    ) -> InputGradients:
+        """Fetch the same blocks again. dQ stays here; each block's dK and dV go home during the next step."""
+        plan = self.plan
+        q, k, v = plan.live.zero_padding(q, k, v)
+        dout = zero_padding(dout, plan.live.queries)
+        kv, dkv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, k, v)
+        state = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
+        with in_same_call(self.comm, q.device, "begin step 0 of the backward pass", self.signature):
+            for n, step in enumerate(plan.backward_steps):
+                transfers = kv.fetch(n + 1).joined(dkv.send_home(n - 1))
+                with self._overlap(transfers, f"finish step {n} of the backward pass"):
+                    state.add_block(*kv.block(n), step.masks, step.positions, *dkv.block(n))
+                dkv.add_received(n - 1)
+        dq, dsinks = state.result()
+        return InputGradients(dq, dkv.totals[0], dkv.totals[1], dsinks)
+
+    def pairs(self, q: Tensor) -> int:
+        return int(self.plan.pairs.expand(len(q)).sum()) * q.shape[2]
+
+    def shared_seed(self, seed: Tensor) -> Tensor:
+        """The first rank's seed, shifted by its rank in the job so that rings differ."""
+        comm, shared = self.comm, seed + self.comm.ranks[0] * 0x9E3779B97F
+        sends = [(peer, shared) for peer in range(1, comm.size)] if comm.rank == 0 else []
+        tag = MessageTag.of("share the dropout seed before step 0 of the forward pass")
+        comm.exchange(sends, [(0, shared)] if comm.rank else [], tag)()
+        return shared
+
+    @contextmanager
+    def _overlap(self, transfers: P2PBatch, purpose: str) -> Iterator[None]:
+        """Post the transfers, let the block launch its kernel, and then wait for them."""
+        tag = MessageTag.of(purpose, self.signature)
+        with timed("ringflash.ring.step"), self.comm.overlap(*transfers, tag), timed("ringflash.ring.kernel"):
+            yield

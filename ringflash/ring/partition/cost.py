@@ -1,0 +1,47 @@
+"""The work of attention: unmasked (query, key) pairs, counted in closed form for causality and a window."""
+
+import torch
+from torch import Tensor
+
+from ringflash.masks.spec import MaskSpec
+from ringflash.ring.partition.partition import Partition, Ranges
+
+
+def pairs_by_owner(partition: Partition, mask: MaskSpec) -> list[int]:
+    """The pairs of each owner's queries."""
+    runs, owners, documents = partition.runs()
+    return owners.new_zeros(partition.size).index_add_(0, owners, _pairs(runs, documents, mask)).tolist()
+
+
+def pairs_between(partition: Partition, mask: MaskSpec) -> Tensor:
+    """By (owner of the queries, owner of the keys). It takes time quadratic in a document's chunks."""
+    runs, owners, documents = partition.runs()
+    in_same_document = Ranges(*(torch.searchsorted(runs.starts, bound) for bound in documents))
+    a = torch.repeat_interleave(in_same_document.stops - in_same_document.starts)
+    b = in_same_document.numbers()
+    queries, keys = (Ranges(runs.starts[i], runs.stops[i]) for i in (a, b))
+    pairs = _pairs(queries, keys, mask)
+    return owners.new_zeros(partition.size, partition.size).index_put_(
+        (owners[a], owners[b]), pairs, accumulate=True
+    )
+
+
+def _pairs(queries: Ranges, keys: Ranges, mask: MaskSpec) -> Tensor:
+    """For each range of queries, its pairs with the matching range of keys."""
+
+    def at_least(distance: int) -> Tensor:
+        """The pairs whose key is this far or further behind its query."""
+        return (
+            _triangle(queries.stops - keys.starts - distance)
+            - _triangle(queries.starts - keys.starts - distance)
+            - _triangle(queries.stops - keys.stops - distance)
+            + _triangle(queries.starts - keys.stops - distance)
+        )
+
+    span = int(keys.stops.max()) if len(keys.stops) else 0
+    reach = min(mask.window or span, span)
+    return at_least(0 if mask.causal else 1 - reach) - at_least(reach)
+
+
+def _triangle(side: Tensor) -> Tensor:
+    return side.clamp(min=0) * (side + 1) // 2

@@ -1,0 +1,116 @@
+"""`Partition`: a sequence cut into chunks, each with one owner, who keeps its tokens in ascending order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Ranges(NamedTuple):
+    """Ranges `start <= i < stop`, as int64 CPU tensors."""
+
+    starts: Tensor
+    stops: Tensor
+
+    def numbers(self) -> Tensor:
+        """Every number in the ranges."""
+        if 0 < len(self.starts) <= 16:  # a quicker way for a few
+            bounds = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+            return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in bounds])
+        lengths = self.stops - self.starts
+        shifts = (self.stops - lengths.cumsum(0)).repeat_interleave(lengths)
+        return shifts.add_(torch.arange(len(shifts), device="cpu"))
+
+    def count_below(self, limits: Tensor) -> Tensor:
+        """How many of the numbers lie below each limit. The ranges must be ascending and disjoint."""
+        if not len(self.starts):
+            return torch.zeros_like(limits)
+        last = torch.searchsorted(self.stops, limits).clamp_(max=len(self.stops) - 1)
+        start, stop = self.starts[last], self.stops[last]
+        return (self.stops - self.starts).cumsum(0)[last] - stop + limits.clamp(start, stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """An owner is a rank or, with `head_parallel`, a Ulysses group of that many consecutive ranks.
+
+    A group splits its tokens contiguously among its ranks.
+    """
+
+    chunks: Ranges  # none empty, and no gaps between them
+    owners: Tensor  # of each chunk
+    size: int  # the number of owners
+    documents: tuple[int, ...] | None = None  # their lengths. Tokens past their sum are padding
+    head_parallel: int = 1
+
+    @staticmethod
+    def of_chunks(lengths: Tensor, owners: Tensor, size: int) -> "Partition":
+        """From the lengths and owners of consecutive chunks, which may be empty or share an owner."""
+        stops, owners = lengths.cumsum(0)[lengths > 0], owners[lengths > 0]
+        owners, repeats = owners.unique_consecutive(return_counts=True)
+        stops = stops[repeats.cumsum(0) - 1]
+        return Partition(Ranges(torch.cat([stops.new_zeros(1), stops])[:-1], stops), owners, size)
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.chunks.stops[-1]) if len(self.owners) else 0
+
+    @property
+    def document_lengths(self) -> tuple[int, ...]:
+        return (self.tokens,) if self.documents is None else self.documents
+
+    @property
+    def chunk_lengths(self) -> Tensor:
+        return self.chunks.stops - self.chunks.starts
+
+    @cached_property
+    def owner_counts(self) -> list[int]:
+        """How many tokens each owner holds."""
+        return self.owners.new_zeros(self.size).index_add_(0, self.owners, self.chunk_lengths).tolist()
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many tokens each rank holds."""
+        return [count for total in self.owner_counts for count in even_split(total, self.head_parallel)]
+
+    def owned_by(self, owner: int) -> Ranges:
+        owned = (self.owners == owner).nonzero()[:, 0]
+        return Ranges(self.chunks.starts[owned], self.chunks.stops[owned])
+
+    def rows_in_group(self, rank: int) -> slice:
+        """Which of its owner's tokens `rank` holds."""
+        start = sum(self.counts[rank - rank % self.head_parallel : rank])
+        return slice(start, start + self.counts[rank])
+
+    def positions(self, rank: int) -> Tensor:
+        """The global positions of the tokens that `rank` holds."""
+        return self.owned_by(rank // self.head_parallel).numbers()[self.rows_in_group(rank)]
+
+    def runs(self) -> tuple[Ranges, Tensor, Ranges]:
+        """The chunks, cut at the documents' ends and without padding; each one's owner; and its document."""
+        bounds = integers([0, *self.document_lengths]).cumsum(0)
+        cuts = torch.cat([self.chunks.starts, bounds]).clamp_(max=int(bounds[-1])).unique()
+        owners = self.owners[torch.searchsorted(self.chunks.stops, cuts[:-1], right=True)]
+        following = torch.searchsorted(bounds, cuts[:-1], right=True)
+        return Ranges(cuts[:-1], cuts[1:]), owners, Ranges(bounds[following - 1], bounds[following])
+
+    def without_empty_ranks(self) -> "Partition":
+        """With padding at the end for the ranks that would otherwise hold no token."""
+        if min(self.counts):
+            return self
+        missing = integers(max(self.head_parallel - count, 0) for count in self.owner_counts)
+        owners = torch.cat([self.owners, integers(range(self.size))])
+        padded = Partition.of_chunks(torch.cat([self.chunk_lengths, missing]), owners, self.size)
+        return replace(padded, documents=self.document_lengths, head_parallel=self.head_parallel)
+
+
+def even_split(total: int, parts: int) -> list[int]:
+    """Sizes that differ by at most one, the larger first."""
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def integers(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int64, device="cpu")

@@ -1,0 +1,105 @@
+"""`PlanCache`: a layout's plans. Only the first call of each kind checks that the ranks agree."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ringflash.distributed.consistency import check_agreement
+from ringflash.distributed.signatures import CallSignature, checksum, signature_of
+from ringflash.distributed.transport import Communicator
+from ringflash.kernels.contract import AttentionParams
+from ringflash.masks.spans import SpanSet
+from ringflash.masks.spec import MaskSpec
+from ringflash.ring.partition import Partition
+from ringflash.ring.plan.ring_plan import RingPlan
+
+T = TypeVar("T")
+_KEPT = 32  # entries for each layout
+_OPTION_NAMES = {"slopes": "alibi_slopes"}
+_checksums: weakref.WeakKeyDictionary[SpanSet, str] = weakref.WeakKeyDictionary()
+
+
+class PlanCache:
+    """What a layout's handle stands for. `signature` describes the layout to the other ranks."""
+
+    def __init__(self, comm: Communicator, partition: Partition, signature: CallSignature) -> None:
+        self.comm, self.partition, self.signature = comm, partition, signature
+        self.positions = partition.positions(comm.rank)  # on the host
+        self._calls: OrderedDict[Hashable, tuple[RingPlan, CallSignature]] = OrderedDict()
+        self._plans: OrderedDict[Hashable, RingPlan] = OrderedDict()  # calls with one mask share a plan
+
+    @property
+    def used(self) -> bool:
+        return bool(self._calls)
+
+    def get(
+        self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    ) -> tuple[RingPlan, CallSignature]:
+        """The plan of this call, and its signature. `params.seed` is None unless the caller chose it."""
+        options = tuple(isinstance(x, Tensor) or x for x in params)
+        key = (_key(mask), q.shape, k.shape, v.shape, q.dtype, q.device, options)
+        return _cached(self._calls, key, lambda: self._first_call(mask, q, k, v, params))
+
+    def _first_call(
+        self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    ) -> tuple[RingPlan, CallSignature]:
+        comm, partition, (batch, _, heads, _) = self.comm, self.partition, q.shape
+        signature = {**self.signature, **_call_signature(mask, q, v, params)}
+        error = self._length_error(q, k)
+        if error and (self.used or comm.size == 1):  # The other ranks have their plan, and check nothing.
+            raise ValueError(error)
+        check_agreement(comm, signature, error)
+        params.check_length(partition.tokens)
+        mask.check(batch, partition.tokens, partition.tokens)
+        if heads % (size := partition.head_parallel):
+            raise ValueError(f"head_parallel={size} cannot split {heads} query heads: it must divide them.")
+        key = (_key(mask), q.device)
+        return _cached(self._plans, key, lambda: RingPlan(partition, mask, comm.rank, q.device)), signature
+
+    def _length_error(self, q: Tensor, k: Tensor) -> str | None:
+        if q.shape[1] == k.shape[1] == len(self.positions):
+            return None
+        return (
+            f"rank {self.comm.ranks[self.comm.rank]} passed {q.shape[1]} query and {k.shape[1]} key "
+            f"tokens, but the layout gives it {len(self.positions)} of {self.partition.tokens}. "
+            "Pass shards of the shape that layout.shard makes."
+        )
+
+
+def _cached(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > _KEPT:
+            cache.popitem(last=False)
+    cache.move_to_end(key)
+    return cache[key]
+
+
+def _key(mask: MaskSpec) -> tuple[Any, ...]:
+    """Spans count by their contents, so that all ranks take the same calls for new, whatever they reuse."""
+    if mask.spans is not None and mask.spans not in _checksums:
+        _checksums[mask.spans] = checksum(*(x for pair in mask.spans.pairs for x in pair))
+    return mask.causal, mask.window, None if mask.spans is None else _checksums[mask.spans]
+
+
+def _call_signature(mask: MaskSpec, q: Tensor, v: Tensor, params: AttentionParams) -> CallSignature:
+    causal, window, spans = _key(mask)
+    options = {_OPTION_NAMES.get(name, name): value for name, value in params._asdict().items()}
+    options["seed"] = None if params.seed is None else int(params.seed) % 2**64
+    options["precision"] = "fp8" if options.pop("fp8") else None
+    return signature_of(
+        batch=q.shape[0],
+        heads=q.shape[2],
+        kv_heads=v.shape[2],
+        head_dim=q.shape[3],
+        value_dim=v.shape[3],
+        dtype=q.dtype,
+        device=q.device.type,
+        causal=causal,
+        window=window,
+        spans=spans,
+        **options,
+    )

@@ -1,0 +1,150 @@
+"""`RingPlan`: one rank's steps. Each says which rows to send and receive, and masks the block they make."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringflash.kernels.contract import LARGEST_TILE
+from ringflash.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens
+from ringflash.ring.partition.cost import pairs_between
+from ringflash.ring.partition.partition import Partition, integers
+from ringflash.ring.plan.comm_schedule import CommSchedule
+
+_MOST_CHUNKS = 4096  # With more, counting the work between ranks is too slow, and steps are not merged.
+
+
+class PeerSlice(NamedTuple):
+    """The rows that this rank sends to one peer, or receives from it, in one step."""
+
+    peer: int  # its rank in the ring
+    in_buffer: slice  # where they lie in the step's send or receive buffer
+    in_shard: slice | Tensor  # which rows of their owner's shard they are
+
+
+class Step(NamedTuple):
+    """One KV block, and this rank's part in the transfers that bring every rank its block."""
+
+    positions: Tensor  # of the block's keys, ascending
+    masks: Sequence[BlockMask]  # none if the block is empty
+    sends: Sequence[PeerSlice] = ()
+    receives: Sequence[PeerSlice] = ()
+    order: Tensor | None = None  # sorts the received rows by position; None if they arrive sorted
+    inverse_order: Tensor | None = None
+
+
+class RingPlan:
+    """Made once for a partition and a mask. Its tensors are on the device, so a call copies none there.
+
+    With `head_parallel`, it is about all tokens of this rank's Ulysses group.
+
+    Attributes:
+        steps: step 0 has the rank's own keys, and the later ones those of other ranks.
+        last_block: the last step whose block is not empty.
+        early_tiles: the tiles of queries that see no other rank's keys; see `contract.Early`.
+        live: the tokens that are not padding.
+        pairs: the unmasked pairs of this rank's queries, for each row of the mask.
+        most_sent, most_received: the rows that the buffers must hold.
+    """
+
+    def __init__(self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device) -> None:
+        self.partition, self.rank, self._device = partition, rank, device
+        if partition.documents is not None:
+            mask = mask._replace(documents=(partition.documents,))
+        parts = mask.parts(partition.tokens, partition.tokens)
+        countable = mask.spans is None and len(partition.owners) <= _MOST_CHUNKS
+        self._schedule = CommSchedule(partition, parts, pairs_between(partition, mask) if countable else None)
+        self._owner, self._member = divmod(rank, partition.head_parallel)
+        self._own = self._schedule.owned[self._owner].numbers()
+        self._parts = [_of_queries(part, self._own) for part in parts]
+        self.steps = [self._block(self._own), *map(self._step, range(1, self._schedule.steps + 1))]
+        self.last_block = max(number for number, step in enumerate(self.steps) if step.masks or not number)
+        self.early_tiles = self._early_tiles()
+        self.live = self._live(mask, parts)
+        self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)
+        self.most_sent = max((step.sends[-1].in_buffer.stop for step in self.steps if step.sends), default=0)
+        self.most_received = max((len(step.positions) for step in self.steps[1:]), default=0)
+
+    def is_remote(self, number: int) -> bool:
+        """Whether there is a step of this number, and it uses other ranks' keys."""
+        return 0 < number < len(self.steps)
+
+    @cached_property
+    def backward_steps(self) -> list[Step]:
+        """The same steps, with the last two thirds of the rank's own keys moved to an extra one at the end.
+
+        That step runs while the last block's gradients are sent home. They are fp32, so they take twice as
+        long as the first block did, which is sent during the other third.
+        """
+        own, *others = self.steps
+        if not others:
+            return [own]
+        cut = len(self._own) // 3 // LARGEST_TILE * LARGEST_TILE
+        early, late = zip(*(_split(mask, cut) for mask in own.masks), strict=True) if cut else ((), own.masks)
+        return [own._replace(masks=early), *others, own._replace(masks=late)]
+
+    def _block(self, keys: Tensor) -> Step:
+        masks = [part.block(None, keys, self._device) for part in self._parts] if len(keys) else []
+        return Step(keys.to(self._device), masks)
+
+    def _step(self, number: int) -> Step:
+        schedule, us = self._schedule, self._owner
+        sent = {peer: schedule.needed_rows(peer, us) for peer in _where(schedule.step[:, us], number)}
+        needed = {peer: schedule.needed_rows(us, peer) for peer in _where(schedule.step[us], number)}
+        keys = {peer: schedule.owned[peer].numbers()[rows] for peer, rows in needed.items()}
+        peers = sorted(keys, key=lambda peer: int(keys[peer][0]))
+        positions, order, inverse = torch.cat([integers([]), *(keys[peer] for peer in peers)]), None, None
+        if (positions[1:] < positions[:-1]).any():
+            positions, order = positions.sort()
+            order = order.to(self._device)
+            inverse = order.argsort()
+        sends, receives = self._slices(sent), self._slices({peer: needed[peer] for peer in peers})
+        return Step(*self._block(positions)[:2], sends, receives, order, inverse)
+
+    def _slices(self, rows_by_owner: dict[int, slice | Tensor]) -> list[PeerSlice]:
+        """Lay the rows end to end. In another Ulysses group, the peer is the rank that has our heads."""
+        slices, start = [], 0
+        for owner, rows in rows_by_owner.items():
+            stop = start + (rows.stop - rows.start if isinstance(rows, slice) else len(rows))
+            rows = rows if isinstance(rows, slice) else rows.to(self._device)
+            peer = owner * self.partition.head_parallel + self._member
+            slices.append(PeerSlice(peer, slice(start, stop), rows))
+            start = stop
+        return slices
+
+    def _early_tiles(self) -> Tensor | None:
+        if not self.last_block or len(self._parts) > 1 or self._parts[0].holes is not None:
+            return None
+        spans = torch.cat([mask.by_query for step in self.steps[1:] for mask in step.masks])
+        sees = pad((spans[:, 0] < spans[:, 1]).any(0), (0, -len(self._own) % LARGEST_TILE))
+        return (~sees.view(-1, LARGEST_TILE).any(1)).int()
+
+    def _live(self, mask: MaskSpec, parts: Sequence[MaskPart]) -> LiveTokens:
+        if mask.spans is not None:
+            return live_tokens(parts, self.partition.tokens).on(self._device, self._own)
+        real = self._own[None] < sum(self.partition.document_lengths)
+        return LiveTokens(real, real).on(self._device)
+
+
+def _where(numbers: Tensor, number: int) -> list[int]:
+    return (numbers == number).nonzero()[:, 0].tolist()
+
+
+def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:
+    holes = None if part.holes is None else part.holes[:, queries]
+    return MaskPart(
+        part.lo[:, queries], part.hi[:, queries], holes if holes is not None and holes.any() else None
+    )
+
+
+def _split(mask: BlockMask, cut: int) -> tuple[BlockMask, BlockMask]:
+    """The mask without the keys from `cut` on, and without those before it."""
+    early, late = mask.by_key.clone(), mask.by_key.clone()
+    early[..., cut:], late[..., :cut] = mask.by_query.shape[2], 0
+    return (
+        mask._replace(by_query=mask.by_query.clamp(max=cut), by_key=early),
+        mask._replace(by_query=mask.by_query.clamp(min=cut), by_key=late),
+    )

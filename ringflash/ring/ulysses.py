@@ -1,0 +1,129 @@
+"""`head_parallel`, or Ulysses: an all-to-all inside each group of ranks, and the ring between the groups.
+
+Before the ring, each rank of a Ulysses group trades all heads of its own tokens for its own heads of all the
+group's tokens. A group's tokens are split contiguously, so laid end to end they are still ascending.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringflash.distributed.signatures import MessageTag
+from ringflash.kernels import eager
+from ringflash.kernels.contract import AttentionParams, Backend, InputGradients, Result
+from ringflash.masks.spec import zero_padding
+from ringflash.ring.loop import RingAttention
+from ringflash.timing import timed
+
+
+def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
+    """How often each KV head is repeated, so that every rank's query heads have their own."""
+    heads_per_kv_head = heads // kv_heads
+    return heads_per_kv_head // math.gcd(heads_per_kv_head, heads // head_parallel)
+
+
+class UlyssesAttention:
+    """`RingAttention` on this rank's heads of its group's tokens. It keeps the `Attention` contract."""
+
+    def __init__(self, ring: RingAttention) -> None:
+        partition, rank = ring.plan.partition, ring.comm.rank
+        self._ring, self._size, self._member = ring, partition.head_parallel, rank % partition.head_parallel
+        self._first_rank = rank - self._member
+        self._counts = partition.counts[self._first_rank : self._first_rank + self._size]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
+        q, k, v = self._seq_to_heads("forward", q, *self._repeated(q, k, v))
+        result = self._ring.forward(q, k, v, self._for_own_heads(params, q.shape[2]), backend)
+        out, lse = self._heads_to_seq("forward", result.out, _tokens_first(result.lse))
+        return Result(out, _heads_first(lse))
+
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: Result,
+        dout: Tensor,
+        dlse: Tensor | None,
+        params: AttentionParams,
+        backend: Backend,
+    ) -> InputGradients:
+        heads, kv_heads, plan = q.shape[2], k.shape[2], self._ring.plan
+        if plan.live.queries is not None:
+            dout = zero_padding(dout, plan.live.queries[:, plan.partition.rows_in_group(plan.rank)])
+        # Backward needs the output only for delta = rowsum(dout * out) - dlse. So delta is sent in its place,
+        # and the ring is given an output of zeros with dlse = -delta.
+        delta = (backend if q.numel() else eager).row_stats(result, dout, dlse)[:, :, 1, : q.shape[1]]
+        stats = torch.cat([_tokens_first(result.lse), -_tokens_first(delta)], 3)
+        q, k, v, dout, stats = self._seq_to_heads("backward", q, *self._repeated(q, k, v), dout, stats)
+        lse, dlse = map(_heads_first, stats.split(1, 3))
+        result, params = Result(dout.new_zeros(dout.shape), lse), self._for_own_heads(params, q.shape[2])
+        dq, dk, dv, dsinks = self._ring.backward(q, k, v, result, dout, dlse, params, backend)
+        if kv_head_copies(heads, kv_heads, self._size) == 1:
+            dq, dk, dv = self._heads_to_seq("backward", dq, dk.to(k.dtype), dv.to(v.dtype))
+        else:  # The copies are summed before they are rounded.
+            dq, *copies = self._heads_to_seq("backward", dq, dk, dv)
+            dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in copies)
+        if dsinks is not None:
+            dsinks = pad(dsinks, (params.first_head, heads - params.first_head - len(dsinks)))
+        return InputGradients(dq, dk, dv, dsinks)
+
+    def pairs(self, q: Tensor) -> int:
+        return self._ring.pairs(q) // self._size
+
+    def shared_seed(self, seed: Tensor) -> Tensor:
+        return self._ring.shared_seed(seed)
+
+    def _repeated(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        copies = kv_head_copies(q.shape[2], k.shape[2], self._size)
+        return [x if copies == 1 else x.repeat_interleave(copies, 2) for x in (k, v)]
+
+    def _for_own_heads(self, params: AttentionParams, count: int) -> AttentionParams:
+        first = self._member * count
+        slopes, sinks = (
+            None if x is None else x[..., first : first + count].clone(memory_format=torch.contiguous_format)
+            for x in (params.slopes, params.sinks)
+        )
+        return params._replace(slopes=slopes, sinks=sinks, first_head=first)
+
+    def _seq_to_heads(self, direction: str, *shards: Tensor) -> list[Tensor]:
+        """From all heads of this rank's tokens, to this rank's heads of all the group's tokens."""
+        by_member = [x.unflatten(2, (self._size, -1)).transpose(0, 2).contiguous() for x in shards]
+        joined = [x.new_empty(sum(self._counts), *x.shape[2:]) for x in by_member]
+        purpose = f"exchange heads before step 0 of the {direction} pass"
+        self._all_to_all([x.unbind() for x in by_member], [x.split(self._counts) for x in joined], purpose)
+        return [x.transpose(0, 1) for x in joined]
+
+    def _heads_to_seq(self, direction: str, *results: Tensor) -> list[Tensor]:
+        """The reverse, as contiguous tensors."""
+        joined = [x.transpose(0, 1).contiguous() for x in results]
+        by_member = [x.new_empty(self._size, self._counts[self._member], *x.shape[1:]) for x in joined]
+        purpose = f"exchange heads after the last step of the {direction} pass"
+        self._all_to_all([x.split(self._counts) for x in joined], [x.unbind() for x in by_member], purpose)
+        return [x.transpose(0, 2).flatten(2, 3).contiguous() for x in by_member]
+
+    def _all_to_all(
+        self, sends: Sequence[Sequence[Tensor]], receives: Sequence[Sequence[Tensor]], purpose: str
+    ) -> None:
+        """Several all-to-alls as one batch. Each has a tensor to send to, and to fill from, every member."""
+        others = [member for member in range(self._size) if member != self._member]
+        outgoing, incoming = (
+            [(self._first_rank + member, x[member]) for x in side for member in others]
+            for side in (sends, receives)
+        )
+        tag = MessageTag.of(purpose, self._ring.signature)
+        with timed("ringflash.ring.step"), self._ring.comm.overlap(outgoing, incoming, tag):
+            for source, target in zip(sends, receives, strict=True):
+                target[self._member].copy_(source[self._member])
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    """(batch, heads, tokens) as (batch, tokens, heads, 1)."""
+    return x.transpose(1, 2)[..., None]
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x[..., 0].transpose(1, 2).clone(memory_format=torch.contiguous_format)
