@@ -1,11 +1,30 @@
 """The error rule on sampled blocks of queries and of keys, for causal attention too long to check whole."""
 
-import math
 import random
+from functools import cache
 
 import torch
 
-from tests.reference import BLOCK, assert_within, dense, expectations, heads_first
+from tests.reference import BLOCK, assert_within, dense, expectations, heads_first, inputs
+
+MILLION = 1 << 20
+
+
+def long_inputs(tokens):
+    return inputs(tokens, heads=(2, 1) if tokens < MILLION else (1, 1), dims=(128, 128))
+
+
+def assert_long_results_match(blocks, tokens):
+    """`blocks` are what `take` returns of causal attention on `long_inputs(tokens)`, at `sampled_blocks`."""
+    assert_sample_matches(blocks, _long_expectations(tokens))
+
+
+@cache
+def _long_expectations(tokens):
+    """Kept, because they take a whole forward pass in float64."""
+    expected = sampled_expectations(*long_inputs(tokens), sampled_blocks(tokens))
+    torch.cuda.empty_cache()  # Ranks may need the memory.
+    return expected
 
 
 def sampled_blocks(tokens, drawn=5):
@@ -67,15 +86,13 @@ def _causal(q, rows, keys):
 
 
 def _exact_forward(q, k, v, step=1024):
-    """`dense` in float64, `step` queries at a time, and with as few passes over the scores as will do."""
+    """`dense` in float64, `step` queries at a time. Scores below 700 need no maximum to be subtracted."""
     q, k, v = (heads_first(x.double(), q) for x in (q, k, v))
-    out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3])
+    out, totals = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3])
     for start in reversed(range(0, q.shape[2], step)):  # The longest come first, so their memory is reused.
         rows, keys = slice(start, start + step), slice(start + step)
-        s = (q[:, :, rows] * q.shape[3] ** -0.5) @ k[:, :, keys].mT
-        diagonal = s[..., start:]
-        diagonal += torch.full_like(diagonal, -math.inf).triu(1)
-        p = s.softmax(3)
-        out[:, :, rows], lse[:, :, rows] = p @ v[:, :, keys], s.amax(3) - p.amax(3).log()
-        del s, p, diagonal
-    return out.transpose(1, 2), lse
+        weights = ((q[:, :, rows] * q.shape[3] ** -0.5) @ k[:, :, keys].mT).exp_()
+        weights[..., start:] = weights[..., start:].tril()
+        out[:, :, rows], totals[:, :, rows] = weights @ v[:, :, keys], weights.sum(3)
+        del weights
+    return (out / totals[..., None]).transpose(1, 2), totals.log()

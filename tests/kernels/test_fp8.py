@@ -7,7 +7,7 @@ import torch
 
 import ringflash
 from tests.calls import kept_weights
-from tests.reference import HOPPER, dense, differentiate, inputs, visible
+from tests.reference import HOPPER, assert_matches, block_errors, dense, differentiate, inputs, visible
 
 on_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 or H200")
 attend = partial(ringflash.attention, precision="fp8", return_lse=True)
@@ -49,6 +49,7 @@ def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, params):
         name: x if name == "softcap" else torch.full((4,), x, device="cuda") for name, x in params.items()
     }
     results = differentiate(attend, q, k, v, dout, **mask, **params)
+    assert_matches(results, *rounded(q, k, v), dout, visible(2500, **mask), fp8=True, **params)
     reference = partial(differentiate, dense, seen=visible(2500, **mask), **params)
     same = errors(results, reference(*(x.double() for x in (*rounded(q, k, v), dout))))
     assert same.pop("lse") < 1e-3 and same.pop("dv") < 0.01 and max(same.values()) < 0.04, same
@@ -57,10 +58,12 @@ def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, params):
 
 @on_hopper
 def test_dropout_drops_the_same_weights():
-    q, k, v, _ = inputs(300, dims=(128, 128))
+    q, k, v, dout = inputs(300, dims=(128, 128))
     kept = kept_weights(1, 4, 300, 300, 0.3, seed=1)
     exact, _ = dense(*(x.double() for x in rounded(q, k, v)), visible(300), kept=kept)
-    assert (attend(q, k, v, dropout=0.3, seed=1)[0] - exact).norm() < 0.04 * exact.norm()
+    results = differentiate(attend, q, k, v, dout, dropout=0.3, seed=1)
+    assert (results["out"] - exact).norm() < 0.04 * exact.norm()
+    assert_matches(results, *rounded(q, k, v), dout, visible(300), fp8=True, kept=kept)
 
 
 @on_hopper
@@ -85,7 +88,7 @@ def test_outliers_in_a_few_dimensions_do_not_drown_the_others():
         12 * k[..., 9],
     )
     exact, _ = dense(*(x.double() for x in (q, k, v)), visible(600))
-    assert (attend(q, k, v)[0] - exact).norm() < 0.12 * exact.norm()
+    assert (block_errors("out", attend(q, k, v)[0], exact) < 0.12 * block_errors("out", 0, exact)).all()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import triton
 
 import ringflash
 from ringflash.planning.documents import log_normal_documents
+from tests import sampled
 from tests.reference import BACKENDS, assert_matches, differentiate, inputs, visible
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKENDS[1:])]
@@ -39,18 +40,16 @@ def test_a_token_stride_of_2_to_the_19_matches(backend):
     )
 
 
-@pytest.mark.large
-def test_a_million_tokens_match_on_sampled_rows(backend):
-    tokens, rows = 1 << 20, torch.tensor([0, 1, 777, 65_536, 600_001, (1 << 20) - 1], device="cuda")
-    q, k, v = (random(1, tokens, 1, 128) for _ in range(3))
-    dout = torch.zeros_like(q).index_copy(1, rows, random(1, len(rows), 1, 128))
-    results = results_of(backend, q, k, v, dout, causal=True)
-    results |= {
-        name: results[name].index_select(2 if name == "lse" else 1, rows) for name in ("out", "lse", "dq")
-    }
-    seen = torch.arange(tokens, device="cuda") <= rows[None, :, None]
-    assert_matches(results, q[:, rows], k, v, dout[:, rows], seen)
+@pytest.mark.parametrize("tokens", [131_072, pytest.param(sampled.MILLION, marks=pytest.mark.large)])
+def test_a_long_document_matches_on_sampled_queries_and_keys(backend, tokens):
+    results = results_of(backend, *sampled.long_inputs(tokens), causal=True)
+    sampled.assert_long_results_match(sampled.take(results, sampled.sampled_blocks(tokens)), tokens)
 
+
+@pytest.mark.large
+def test_each_of_a_million_rows_with_even_weights_is_a_running_mean(backend):
+    tokens = sampled.MILLION
+    q, k, v = (random(1, tokens, 1, 128) for _ in range(3))
     out, lse = ringflash.attention(0 * q, k, v, causal=True, return_lse=True, backend=backend)
     counts = torch.arange(1, tokens + 1, device="cuda")
     torch.testing.assert_close(lse[0, 0], counts.log())

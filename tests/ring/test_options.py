@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ringflash
 from ringflash.ring.partition import STRATEGIES
 from tests import calls, ranks, reference
+from tests.kernels.test_fp8 import rounded
 from tests.reference import BACKENDS, DEVICE, GPU, HOPPER, assert_matches, differentiate, inputs, visible
 from tests.ring.checks import check, sharded_results
 
@@ -116,13 +117,14 @@ def rounding_errors():
         exact = differentiate(
             reference.dense, *(x.double() for x in tensors), seen=visible(4096, causal=True)
         )
-        return {name: float((results[name] - exact[name]).norm()) for name in ("out", "dq", "dk", "dv")}
+        names = "out", "dq", "dk", "dv"
+        return torch.stack([reference.block_errors(name, results[name], exact[name]) for name in names]).cpu()
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_rounding_does_not_grow_with_the_ring(size):
     alone, sharded = (ranks.run(n, rounding_errors)[0] for n in (1, size))
-    assert all(sharded[name] <= 1.1 * alone[name] for name in alone), (sharded, alone)
+    assert (sharded <= 1.1 * alone).all(), sharded / alone
 
 
 def drawn_masks(size):
@@ -191,6 +193,9 @@ def in_fp8(head_parallel):
         ringflash.attention(*map(layout.shard, tensors[:3]), layout=layout, **options)
     assert head_parallel > 1 or sent == {torch.uint8}
     results = sharded_results(layout, *tensors, **options)
+    if ring.rank == 0:
+        seen = visible(5000, causal=True, documents=documents)
+        assert_matches(results, *rounded(*tensors[:3]), tensors[3], seen, fp8=True)
     alone = differentiate(
         partial(ringflash.attention, return_lse=True), *tensors, documents=documents, **options
     )
