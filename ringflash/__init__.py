@@ -1,4 +1,4 @@
-"""Exact attention for training at 32K to 1M tokens."""
+"""Exact context parallelism, by ring attention, for training at 32K to 1M tokens."""
 
 from ringflash.compat import flash_attn_func
 from ringflash.decode import Cache, Rotary, decode

@@ -48,8 +48,8 @@ def test_any_call_matches(size, backend):
     @given(st.data(), st.sampled_from(kinds), st.sampled_from(STRATEGIES))
     def search(data, kind, strategy):
         call = data.draw(calls.calls(kind, 1100 if GPU else 120, in_a_ring=True))
-        teams = [n for n in (1, 2, 3, 4) if size % n == call.heads[0] % n == 0]
-        ranks.run(size, check_call, call, backend, strategy, data.draw(st.sampled_from(teams)))
+        group_sizes = [n for n in (1, 2, 3, 4) if size % n == call.heads[0] % n == 0]
+        ranks.run(size, check_call, call, backend, strategy, data.draw(st.sampled_from(group_sizes)))
 
     search()
 
