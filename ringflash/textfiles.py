@@ -1,81 +1,79 @@
-"""Text files as people save them: any Unicode encoding, any line ending, gzip, and mistyped keys."""
+"""Text files as people save them: compressed, in any usual encoding, and with mistyped keys."""
 
-import codecs
 import difflib
-import gzip
 import io
 import json
+import logging
 import os
 import re
-import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, count
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, cast
 
 MAX_SETTINGS_CHARACTERS = 1 << 20
 MAX_NESTING = 64
+SAMPLE_BYTES = 1 << 20  # The encoding is judged by this much of a file's start.
 
 StrPath = str | os.PathLike[str]
 
-_GZIP_MAGIC = b"\x1f\x8b"
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that `surrogateescape` let through
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = (*_UNICODE, "cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5")
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
 
+log = logging.getLogger(__name__)
+
 
 def cache_folder(name: str) -> Path:
-    """Where ringflash keeps what it could make again."""
+    """The folder for files that ringflash can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ringflash", name)
 
 
+@contextmanager
+def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
+    """The file's text, with "\\n" line ends and no byte-order mark."""
+    import chardet
+    from xopen import xopen
+
+    # Given a file without a name, xopen goes by its content: browsers unpack a .gz and keep its name.
+    with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
+        try:
+            stream = io.BufferedReader(cast(Any, xopen(raw, "rb", threads=0)), SAMPLE_BYTES)
+            found = chardet.detect(stream.peek(), max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS)
+            encoding = (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")  # its superset
+            if not encoding.startswith("utf"):
+                log.warning("%s is not UTF-8, so it is read as %s. If wrong, convert it.", path, encoding)
+            yield io.TextIOWrapper(stream, encoding)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not {encoding} text ({error.reason}). Save it as UTF-8.") from None
+        except (ValueError, MemoryError):
+            raise
+        except Exception as error:  # The decompressors' errors share no narrower base.
+            raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
 def read_text(path: StrPath, limit: int = MAX_SETTINGS_CHARACTERS) -> str:
-    """The whole file, with "\\n" line ends and no byte-order mark. `limit` counts characters."""
-    with _open(path) as file:
+    """The whole file. `limit` counts characters."""
+    with open_text(path) as file:
         text = file.read(limit + 1)
     if len(text) > limit:
         raise ValueError(f"{path} holds more than {limit:,} characters, the limit for such a file.")
-    _check_decoded(text, path, first_line=1)
     return text
 
 
 def read_lines(path: StrPath, limit: int) -> Iterator[tuple[int, str]]:
     """The file's lines that are not blank, one at a time, each with its number."""
-    with _open(path) as file:
-        for number in count(1):
-            line = file.readline(limit + 1)
-            if not line:
-                return
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
             if len(line) > limit and not line.endswith("\n"):
                 raise ValueError(
                     f"{path}, line {number}: longer than the limit of {limit:,} characters. "
                     "Split it into several records."
                 )
-            _check_decoded(line, path, first_line=number)
-            if line := line.lstrip("\ufeff").strip():  # Joined files keep each one's mark.
+            if line := line.lstrip("\ufeff").strip():  # Concatenated files keep their byte-order marks.
                 yield number, line
-
-
-def read_blocks(path: StrPath, size: int) -> Iterator[str]:
-    """The file's text, `size` characters at a time and then up to the end of that line."""
-    line = 1
-    with _open(path) as file:
-        while block := file.read(size) + file.readline(size):
-            _check_decoded(block, path, first_line=line)
-            line += block.count("\n")
-            yield block
-
-
-def is_binary(path: StrPath) -> bool:
-    with _open(path) as file:
-        return "\0" in file.read(4096)
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -121,41 +119,3 @@ def suggestion(word: str, known: Collection[str]) -> str:
     """A sentence with the known word nearest to `word`, or with all of them if none is near."""
     nearest = difflib.get_close_matches(word[:100].lower(), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
-
-
-@contextmanager
-def _open(path: StrPath) -> Iterator[TextIO]:
-    with open(path, "rb") as raw:
-        try:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-            encoding = _encoding(stream.peek(256)[:256])
-            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
-                yield file
-        except UnicodeDecodeError as error:
-            raise ValueError(
-                f"{path} is not valid {error.encoding} ({error.reason}). Save it as UTF-8."
-            ) from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero high byte of every Latin character.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 32:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
-
-
-def _check_decoded(text: str, path: StrPath, first_line: int) -> None:
-    if text.isascii() and "\0" not in text:
-        return
-    if found := _NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        raise ValueError(
-            f"{path}, line {line}: the byte 0x{ord(found[0]) & 0xFF:02x} is not UTF-8 text. "
-            "Save the file as UTF-8, or leave it out if it is binary."
-        )

@@ -22,11 +22,11 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command("ringflash.training.command", "Train or fine-tune a model.", True),
+    "train": Command("ringflash.cli.train", "Train or fine-tune a model.", True),
     "generate": Command("ringflash.cli.generate", "Continue a long prompt."),
     "plan": Command("ringflash.planning.command", "Predict a job's work, traffic and memory."),
     "tune": Command("ringflash.autotune", "Find the best tiles for this GPU."),
-    "doctor": Command("ringflash.doctor.command", "Check the versions, GPUs, kernels and links."),
+    "doctor": Command("ringflash.cli.doctor", "Check the versions, GPUs, kernels and links."),
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
@@ -38,7 +38,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command that `arguments` name, and report a fault in the input as one line."""
+    """Run the command that `arguments` name, and report bad input in one line."""
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except (ValueError, OSError, MemoryError, FloatingPointError, RingFaultError) as error:

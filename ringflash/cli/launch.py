@@ -1,4 +1,4 @@
-"""Starting a command's local ranks through torchrun, and how a rank ends."""
+"""Starting a command's local ranks through torchrun, and ending a rank that fails."""
 
 import hashlib
 import logging
@@ -86,14 +86,14 @@ def _loopback_store() -> dist.TCPStore:
 
 
 def _exit_with(parent: int) -> None:
-    """A killed torchrun leaves its ranks running, on GPUs that nobody knows are in use."""
+    """Exit when torchrun does. If it is killed, its ranks would otherwise go on holding their GPUs."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(1)
 
 
 def _first_to_say(message: str) -> bool:
-    """Claim the message in the folder that torchrun keeps for this node's ranks."""
+    """Whether no other rank of this node has printed the message. Each leaves a file in torchrun's folder."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if not error_file:
         return True

@@ -1,1 +1,1 @@
-"""`ringflash doctor`: what is installed, what will run, and whether it is right."""
+"""The checks of `ringflash doctor`."""

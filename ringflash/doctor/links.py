@@ -18,16 +18,13 @@ Speeds = dict[tuple[int, int], float]  # GB/s, by sender and receiver
 
 
 def measure(ring: Ring) -> Speeds:
-    """In each turn every rank sends to the one a given distance on, as in a step of the ring."""
+    """In each turn every rank sends to the rank a given distance ahead, as in a step of the ring."""
     quick = ring.device.type == "cuda" and not bootstrap.sharing_gpus()
     ours = torch.zeros((256 if quick else 16) << 20, dtype=torch.uint8, device=ring.device)
     theirs, speeds = torch.empty_like(ours), {}
     for distance in _distances(ring.size):
-        sender, receiver, best = (
-            (ring.rank - distance) % ring.size,
-            (ring.rank + distance) % ring.size,
-            math.inf,
-        )
+        sender, receiver = (ring.rank - distance) % ring.size, (ring.rank + distance) % ring.size
+        best = math.inf
         for _ in range(_ROUNDS):
             peers.columns([0], ring.device)  # Start together.
             start = time.perf_counter()
@@ -56,5 +53,5 @@ def table(speeds: Speeds) -> list[str]:
 
 
 def _distances(size: int) -> list[int]:
-    """All up to a table's width, which covers a node's own links; beyond, powers of two."""
+    """Every distance that fits the table, which covers the links in a node, and then powers of two."""
     return [d for d in range(1, size) if d < _MOST_RANKS_IN_A_TABLE or d.bit_count() == 1]

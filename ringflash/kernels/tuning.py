@@ -82,7 +82,7 @@ def _stored(device: torch.device) -> dict[str, Choice]:
 
 
 def _read(file: Path) -> dict[str, Choice]:
-    record = textfiles.parse_json(textfiles.read_text(file), str(file))
+    record = textfiles.parse_json(file.read_text("utf-8-sig"), str(file))
     if (
         not isinstance(record, dict)
         or record.get("format") != FORMAT

@@ -1,4 +1,4 @@
-"""A run's folder, which one job at a time holds and no other run writes over."""
+"""A run's folder: locked by one job at a time, and never overwritten by another run."""
 
 import json
 import os
@@ -15,7 +15,7 @@ FORMAT = 1
 
 _RUNS = Path("runs")
 _OURS = ("run.json", "metrics.jsonl", "checkpoints", "model")
-_LOCK_SECONDS = 3  # Time for the ranks of a job that was just killed to go.
+_LOCK_SECONDS = 3  # The ranks of a job that was just killed need a moment to exit.
 
 
 def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
@@ -63,7 +63,7 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _launch() -> str | None:
-    """A name for this torchrun command that its restarts share: that of its temporary folder."""
+    """The name of torchrun's temporary folder, which stays the same when it restarts the ranks."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     return error_file.parents[2].name if len(error_file.parents) > 2 else None
 

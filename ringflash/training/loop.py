@@ -12,8 +12,8 @@ import torch
 
 from ringflash.monitor import Monitor, peers
 from ringflash.ring import Ring
-from ringflash.training import checkpoints
-from ringflash.training.checkpoints import Checkpoint, Progress
+from ringflash.training.checkpoint.load import Checkpoint, Progress
+from ringflash.training.checkpoint.save import save, what_is_left
 from ringflash.training.data.dataset import Dataset
 from ringflash.training.data.packing import Sequence, collate, count_targets, count_tokens
 from ringflash.training.engines.base import Engine, Shard
@@ -51,16 +51,14 @@ class Loop:
             while self.progress.step < last:
                 skips = 0 if self._step(monitor, before) else self._skipped(skips + 1)
                 before = {}
-                due, stopped_by = self._agree(self._save_is_due(saved_at), stop.asked_by)
-                # Weights whose steps fail may be to blame, and must not push out a good checkpoint.
+                due, stopped_by = self._max_over_ranks(self._save_is_due(saved_at), stop.asked_by)
+                # After a skipped step the weights may be bad, so they must not replace a good checkpoint.
                 if self.progress.step == last or ((due or stopped_by) and not skips):
                     with monitor.paused():
-                        checkpoints.save(
-                            self.folder, self.engine, self.progress, self.identity, self.options.keep
-                        )
+                        save(self.folder, self.engine, self.progress, self.identity, self.options.keep)
                     saved_at = time.monotonic()
                 if stopped_by and self.progress.step < last:
-                    left = peers.on_first(lambda: checkpoints.what_is_left(self.folder))
+                    left = peers.on_first(lambda: what_is_left(self.folder))
                     log.warning("Stopped by %s. %s", signal.Signals(stopped_by).name, left)
                     raise SystemExit(128 + stopped_by)
 
@@ -74,7 +72,7 @@ class Loop:
         self.progress = Progress(step, self.progress.updates + updated, self.data.training.cursor)
         if step == settings.steps or step % (self.options.eval_every or math.inf) == 0:
             others = others | self._evaluate(monitor)
-        tokens = count_tokens(self._ours(sequences))
+        tokens = count_tokens(self._of_this_ring(sequences))
         monitor.step(loss, tokens, grad_norm=norm, lr=lr, epochs=self.data.training.epochs, **others)
         return updated
 
@@ -83,7 +81,7 @@ class Loop:
         if in_a_row >= self.options.max_skips:
             raise FloatingPointError(
                 f"{in_a_row} steps in a row had a loss or gradient that is not finite. Lower --lr, or find "
-                f"the layer with --check-attention. {checkpoints.what_is_left(self.folder)}"
+                f"the layer with --check-attention. {what_is_left(self.folder)}"
             )
         return in_a_row
 
@@ -99,12 +97,12 @@ class Loop:
         log.info("Step %d: held-out loss %.4f, perplexity %.2f.", self.progress.step, loss, perplexity)
         return {"eval_loss": loss, "eval_perplexity": perplexity}
 
-    def _ours(self, sequences: list[Sequence]) -> list[Sequence]:
+    def _of_this_ring(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences[self.ring.data_rank :: self.ring.data_size]
 
     def _shards(self, sequences: list[Sequence]) -> list[Shard]:
         """This rank's micro-batches. Every ring has as many, empty ones if need be."""
-        ours, size = self._ours(sequences), self.engine.micro_batch
+        ours, size = self._of_this_ring(sequences), self.engine.micro_batch
         count = math.ceil(len(sequences) / (size * self.ring.data_size))
         batches = [collate(ours[n * size : (n + 1) * size]) for n in range(count)]
         return self.ring.shard(batches, window=self.window)
@@ -114,6 +112,6 @@ class Loop:
             return self.progress.step % self.options.save_every == 0
         return time.monotonic() - saved_at >= SAVE_SECONDS
 
-    def _agree(self, *wishes: int) -> list[int]:
+    def _max_over_ranks(self, *values: int) -> list[int]:
         """Ranks' clocks differ, and a signal may reach only one."""
-        return [int(max(column)) for column in peers.columns(wishes, self.ring.device)]
+        return [int(max(column)) for column in peers.columns(values, self.ring.device)]

@@ -38,14 +38,13 @@ class _Stderr(logging.Handler):
 
 @contextmanager
 def shown() -> Iterator[None]:
-    """Print ringflash's log on rank 0, and keep the frameworks' chatter out."""
+    """Print ringflash's log on rank 0, and silence the frameworks' progress bars and notices."""
     ours, handler = logging.getLogger("ringflash"), _Stderr()
     ours.setLevel(logging.INFO)
     ours.addHandler(handler)
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\..* is deprecated", FutureWarning
-    )  # DeepSpeed's calls
+    # DeepSpeed makes these calls.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\..* is deprecated", FutureWarning)
     if peers.rank() > 0:
         transformers.logging.set_verbosity_error()
     try:

@@ -13,8 +13,9 @@ from ringflash.distributed import bootstrap
 from ringflash.integrations.hf.configs import window_of
 from ringflash.monitor import Monitor, gpu, peers
 from ringflash.ring import Ring
-from ringflash.training import checkpoints, engines, folder, messages, model, settings, storage
-from ringflash.training.checkpoints import Checkpoint
+from ringflash.training import engines, folder, messages, model, settings, storage
+from ringflash.training.checkpoint.load import Checkpoint, latest
+from ringflash.training.checkpoint.save import writing
 from ringflash.training.data import dataset
 from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.engines import zero_config
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def run(options: Options) -> None:
-    """Whatever can be refused is refused before the folder is marked as the run's."""
+    """All checks come before the first write to the run's folder, so a refused run changes nothing."""
     zero_file = zero_config.read(options)
     options = zero_config.merged(options, zero_file)
     ring = _ring(options)
@@ -37,7 +38,7 @@ def run(options: Options) -> None:
     with messages.shown(), ExitStack() as held:
         config = model.read_config(options)
         out = peers.on_first(lambda: folder.claim(options.out, options.resume, held))
-        checkpoint = peers.on_first(lambda: checkpoints.latest(out))
+        checkpoint = peers.on_first(lambda: latest(out))
         chosen = _settings(options, config, ring, checkpoint)
         model.extend_context(config, chosen.tokens, options.rope_scaling)
         tokenizer = model.tokenizer_of(options, config)
@@ -107,12 +108,12 @@ def _monitor(loop: Loop, network: torch.nn.Module) -> Monitor:
 
 
 def _export(loop: Loop, network: torch.nn.Module, config: Any, tokenizer: Tokenizer) -> None:
-    """From the last checkpoint, so that no other rank need wait."""
-    checkpoint, target = checkpoints.latest(loop.folder), loop.folder / "model"
+    """The weights are read from the last checkpoint, so the other ranks need not take part."""
+    checkpoint, target = latest(loop.folder), loop.folder / "model"
     assert checkpoint is not None
     dtype = getattr(torch, loop.engine.settings.dtype)
     weights = {name: weight.to(dtype) for name, weight in checkpoint.tensors(WEIGHT)}
-    with checkpoints.writing(target, loop.folder), storage.new_folder(target) as draft:
+    with writing(target, loop.folder), storage.new_folder(target) as draft:
         model.export(network, config, weights, draft, loop.options)
         tokenizer.save(draft, max(model.context_of(config), loop.engine.settings.tokens))
     log.info("The trained model is in %s.", target)

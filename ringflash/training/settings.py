@@ -1,4 +1,4 @@
-"""The numbers that decide a run's losses, with none left open. A checkpoint records them."""
+"""The options that decide a run's losses, with their defaults filled in. A checkpoint records them."""
 
 import logging
 import math

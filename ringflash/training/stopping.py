@@ -1,11 +1,11 @@
-"""Turning SIGTERM and Ctrl-C into a wish to stop, which the loop grants after the step."""
+"""Deferring SIGTERM and Ctrl-C until the step is finished and saved."""
 
 import signal
 from typing import Any, Self
 
 
 class Stop:
-    """A second Ctrl-C is not put off. A second SIGTERM is: Slurm and torchrun may each send one."""
+    """A second Ctrl-C interrupts at once. A second SIGTERM does not: Slurm and torchrun may each send one."""
 
     asked_by = 0  # the signal's number
 

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, whenever the process or the machine dies."""
+"""Atomic writes: a file or folder appears whole or not at all, even if the machine dies."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def start_draft(folder: Path) -> Path:
 
 
 def publish(folder: Path) -> None:
-    """Put the draft's content on the disk, and only then give it its name."""
+    """Flush the draft to the disk, and only then rename it to `folder`."""
     draft = draft_of(folder)
     for path in (*draft.iterdir(), draft):
         flush(path)
@@ -44,7 +44,7 @@ def publish(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Take the name away first, so that half a folder never stands under it."""
+    """Rename the folder before deleting it, so that a half-deleted one is never taken for a whole one."""
     doomed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))
@@ -58,8 +58,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_record(path: Path, newest_format: int) -> dict[str, Any]:
-    """A JSON object of ours, in a format that this version knows."""
-    record = textfiles.parse_json(textfiles.read_text(path, limit=1 << 26), str(path))
+    """A JSON object that ringflash wrote, in a format that this version can read."""
+    record = textfiles.parse_json(path.read_text("utf-8-sig", "replace"), str(path))
     found = record.get("format") if isinstance(record, dict) else None
     if found not in range(1, newest_format + 1):
         raise ValueError(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ringflash import cli
-from ringflash.cli import generate
+from ringflash.inference.generator import Generator
 from ringflash.training.data.tokenizer import Tokenizer
 from tests import ranks
 from tests.integrations.hf.models import build
@@ -45,12 +45,12 @@ def test_only_the_continuation_goes_to_standard_output(model, tmp_path, size):
 
 
 def test_a_batch_that_runs_out_of_memory_shrinks_by_a_fifth_and_loses_no_prompt(model, tmp_path, monkeypatch):
-    def cramped(writer, prompts, alone=generate._Writer.alone):
+    def cramped(generator, prompts, alone=Generator.alone):
         if len(prompts) > 6:
             raise torch.OutOfMemoryError
-        return alone(writer, prompts)
+        return alone(generator, prompts)
 
-    monkeypatch.setattr(generate._Writer, "alone", cramped)
+    monkeypatch.setattr(Generator, "alone", cramped)
     (tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS))
     out, err = outputs(model, "--prompts", tmp_path / "prompts.jsonl", "--batch", 10)
     assert [json.loads(line)["text"] for line in out.splitlines()] == list(map(stock, PROMPTS))

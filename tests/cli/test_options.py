@@ -42,14 +42,20 @@ def read(tmp_path):
     [
         RECIPE,
         RECIPE.encode("utf-8-sig"),
+        RECIPE.replace("A comment", "Größe").encode("cp1252"),
         RECIPE.replace("\n", "\r\n").encode("utf-16"),
         RECIPE.replace("  ", "\t").replace("lr: ", "lr:\t").replace("\n", "\t\n"),
         f"---\n{RECIPE}steps:\n",
     ],
-    ids=["clean", "mark", "utf-16", "tabs", "a key without a value"],
+    ids=["clean", "mark", "cp1252", "utf-16", "tabs", "a key without a value"],
 )
 def test_a_recipe_reads_the_same_however_it_is_saved(read, recipe):
     assert read(recipe) == MEANT
+
+
+def test_the_options_type_decides_what_a_value_means(read):
+    given = read("out: 1e5\nsteps: '5'\nresume: 'on'\ndata: 1.0\nkeep: [3]", "--offload")
+    assert given == {"out": "1e5", "steps": 5, "resume": True, "data": ("1.0",), "keep": 3, "offload": True}
 
 
 def test_flags_win_over_the_recipe(read):
@@ -64,18 +70,45 @@ def test_flags_win_over_the_recipe(read):
         ("steps: many", "steps"),
         ("steps: 1.5", "steps"),
         ("engine: zero", "engine"),
-        ("resume: maybe", "true or false"),
-        ("lr: 1", "appears twice"),
+        ("resume: maybe", "not boolean"),
         ("out: [a", "not a valid recipe"),
-        ("out: !!python/name:os.sep", "plain value"),
-        ("eval_data: [&a x, *a]", "aliases"),
-        ("model_config: " + "[" * 500, "nested deeper"),
+        ("out: !!python/name:os.sep", "python/name"),
+        ("out: {a: b}", "Expected str"),
+        ("out: [a, b]", "Expected str"),
+        ("model_config: 5", "model_config"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_mistake_in_a_recipe_is_named_with_its_line(read, line, complaint):
     with pytest.raises(ValueError, match=rf"recipe\.yaml, line 9.*{complaint}"):
         read(RECIPE + line)
+
+
+ALIASES = ", ".join(f"k{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("lr: 1", "'lr' appears twice"),
+        ("save_every: 1", "'save_every' appears twice"),
+        ("model_config: {a: 1, a: 2}", "'a' appears twice"),
+        ("model_config: " + "[" * 30_000, "recursion"),
+        (f"model_config: {{k: &a0 x, {ALIASES}}}", "aliases"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_recipe_that_repeats_a_key_or_would_grow_huge_is_refused(read, line, complaint):
+    with pytest.raises(ValueError, match=rf"recipe\.yaml.*{complaint}"):
+        read(RECIPE + line)
+
+
+def test_help_shows_each_fields_docstring_and_default(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    assert "--keep KEEP How many checkpoints to keep. (type: int, default: 2)" in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_an_empty_recipe_is_refused(tmp_path):

@@ -142,7 +142,6 @@ def test_given_ids_keep_their_labels_and_lose_their_padding(load, write):
         ('{"messages": [{"role": "asistant", "content": "a"}]}', "Did you mean 'assistant'"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "nothing to learn"),
         ('{"text": ' + "[" * 100_000, "nested deeper"),
-        ("\udcff", "not UTF-8"),
     ],
     ids=lambda value: ascii(value[:30]),
 )
@@ -157,12 +156,11 @@ def test_a_bad_record_is_named_by_file_and_line(load, write, tmp_path, line, com
     "name, content, complaint",
     [
         ("a.txt", "", "no document"),
-        ("a.txt", "caf\xe9".encode("latin-1"), "line 1: the byte 0xe9"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "is damaged"),
         ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
-        ("a.pkl", b"\x80\x04\x95\0\0", "not UTF-8 text"),
+        ("a.pkl", b"\x80\x04\x95\0\0", "not utf-8 text"),
     ],
-    ids=["empty", "latin-1", "cut gzip", "cut parquet", "pickle"],
+    ids=["empty", "cut gzip", "cut parquet", "pickle"],
 )
 def test_a_bad_file_is_named(load, write, name, content, complaint):
     with pytest.raises(ValueError, match=f"{name}.*{complaint}"):

@@ -108,17 +108,17 @@ class RingTrainer(Trainer):
         return ring
 
     def _ring_under_deepspeed(self, ring: Ring | None) -> Ring:
-        from ringflash.integrations import deepspeed, deepspeed_internals
+        from ringflash.integrations import deepspeed
 
         held = self.accelerator.state.deepspeed_plugin.hf_ds_config
         settings = deepspeed.read_config(held.config)
         ring = deepspeed.ring_from(settings) if ring is None else ring
-        deepspeed.check_ring(settings, ring)
+        deepspeed.config.check_ring(settings, ring)
         replicated = super().get_total_train_batch_size(self.args)
         if settings.get("train_batch_size") == replicated // ring.size:  # It counts real sequences.
             internals.set_deepspeed_batch(held, replicated)
         if ring.device.type == "cpu":
-            deepspeed_internals.avoid_compiling(held.config)
+            deepspeed.internals.avoid_compiling(held.config)
         return ring
 
     def _check_options(self) -> None:

@@ -1,4 +1,4 @@
-"""Weights & Biases, in a thread of its own: however it fails or stalls, training goes on."""
+"""Weights & Biases, in a thread of its own, so that training goes on if it fails or stalls."""
 
 import logging
 import math

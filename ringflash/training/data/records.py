@@ -69,7 +69,7 @@ def _raise(error: OSError) -> None:
 
 
 def _readable(files: list[Path], folder: Path) -> list[Path]:
-    binary = {path for path in files if _suffix(path) not in _READERS and textfiles.is_binary(path)}
+    binary = {path for path in files if _suffix(path) not in _READERS and _is_binary(path)}
     if binary:
         log.warning("Skipping %d binary file(s) in %s, such as %s.", len(binary), folder, min(binary))
     if len(binary) == len(files):
@@ -77,13 +77,22 @@ def _readable(files: list[Path], folder: Path) -> list[Path]:
     return [path for path in files if path not in binary]
 
 
+def _is_binary(path: Path) -> bool:
+    with textfiles.open_text(path) as file:
+        file.reconfigure(errors="replace")
+        return "\0" in file.read(4096)
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _text_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    for block in textfiles.read_blocks(path, TEXT_BLOCK_CHARACTERS):
-        yield str(path), {"text": block}
+    with textfiles.open_text(path) as file:
+        while block := file.read(TEXT_BLOCK_CHARACTERS) + file.readline(TEXT_BLOCK_CHARACTERS):
+            if "\0" in block:
+                raise ValueError(f"{path} is not text: it holds a zero byte. Leave it out.")
+            yield str(path), {"text": block}
 
 
 def _json_lines_rows(path: Path) -> Iterator[tuple[str, Any]]:

@@ -28,7 +28,7 @@ class Engine(ABC):
     def step(self, shards: list[Shard], lr: float) -> tuple[Tensor, float]:
         """Learn from the micro-batches. Returns this rank's mean loss, and the gradient's norm.
 
-        If the norm is not finite, which all ranks then find, nothing has been updated.
+        If the norm is not finite, it is so on all ranks, and nothing has been updated.
         """
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -51,7 +51,7 @@ class Engine(ABC):
         return sorted({kind for kind, value in states if kind != "step" and torch.is_tensor(value)})
 
     def set_updates(self, updates: int) -> None:
-        """Tell the optimizer how many steps lie behind it, which Adam's bias correction needs."""
+        """Tell the optimizer how many updates it has made, which Adam's bias correction needs."""
         for state in (*self.optimizer.state.values(), *self.optimizer.param_groups):
             if "step" in state:
                 step = state["step"]
@@ -73,8 +73,8 @@ class Engine(ABC):
     def _update(self) -> float: ...
 
 
-def contagious(loss: Tensor) -> Tensor:
-    """The same loss, but if it is not finite then neither is its gradient, which all ranks share."""
+def propagating_nonfinite(loss: Tensor) -> Tensor:
+    """The same loss. If it is not finite, its gradient is NaN, so that all ranks skip the step."""
     return loss * (loss - loss + 1).detach()
 
 

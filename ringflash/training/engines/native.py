@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ringflash.integrations import hf
-from ringflash.training.engines.base import WEIGHT, Engine, Shard, contagious, parameter_groups
+from ringflash.training.engines.base import WEIGHT, Engine, Shard, parameter_groups, propagating_nonfinite
 from ringflash.training.settings import Settings
 
 
@@ -43,7 +43,7 @@ class _Native(Engine):
 
     def _backward(self, shard: Shard, count: int, last: bool) -> Tensor:
         loss = self.module(**shard).loss
-        (contagious(loss) / count).backward()
+        (propagating_nonfinite(loss) / count).backward()
         return loss.detach()
 
     def _update(self) -> float:

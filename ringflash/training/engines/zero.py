@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ringflash import Ring
 from ringflash.integrations.deepspeed import initialize
-from ringflash.integrations.deepspeed_internals import link_optimizer_state
+from ringflash.integrations.deepspeed.internals import link_optimizer_state
 from ringflash.training.engines import zero_config
-from ringflash.training.engines.base import WEIGHT, Engine, Shard, contagious, parameter_groups
+from ringflash.training.engines.base import WEIGHT, Engine, Shard, parameter_groups, propagating_nonfinite
 from ringflash.training.settings import Settings
 
 
@@ -67,7 +67,7 @@ class Zero(Engine):
     def _backward(self, shard: Shard, count: int, last: bool) -> Tensor:
         self.module.set_gradient_accumulation_boundary(last)
         loss = self.module(**shard).loss
-        self.module.backward(contagious(loss))
+        self.module.backward(propagating_nonfinite(loss))
         return loss.detach()
 
     def _update(self) -> float:

@@ -1,4 +1,4 @@
-"""A DeepSpeed file beside a recipe: what either sets holds for both, and they must not disagree."""
+"""Merging a DeepSpeed file with the options. A value may be set in either, but they must not disagree."""
 
 import copy
 import dataclasses

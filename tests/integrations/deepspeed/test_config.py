@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import ringflash
+from ringflash.integrations import deepspeed
 from tests import ranks
 from tests.integrations.hf.models import build
-
-deepspeed = pytest.importorskip("ringflash.integrations.deepspeed")
 
 CONFIG = {"ringflash": {"ring_size": 2}, "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e3}}
 TEXT = json.dumps(CONFIG, indent=2)

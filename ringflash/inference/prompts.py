@@ -1,4 +1,4 @@
-"""The prompts of `ringflash generate`: reading them, and batching them within the memory there is."""
+"""The prompts of `ringflash generate`: reading them, and batching them within the memory that is free."""
 
 import gc
 import sys
@@ -64,6 +64,6 @@ class Batcher(Generic[Item, Result]):
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        gc.collect()  # Only here has the traceback let go of the batch's tensors.
+        gc.collect()  # Inside the handler, the traceback still holds the batch's tensors.
         torch.cuda.empty_cache()
         return None

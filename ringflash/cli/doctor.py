@@ -1,4 +1,4 @@
-"""The checks in turn, on every rank, and their report."""
+"""`ringflash doctor`: runs the checks on every rank, and prints their report."""
 
 import platform
 import socket

@@ -1,4 +1,4 @@
-"""`ringflash train`. The launcher imports this too, so the frameworks are imported only to run."""
+"""`ringflash train`. The process that starts the ranks imports this too, so the slow imports wait."""
 
 from ringflash.training.options import Options
 

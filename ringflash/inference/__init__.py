@@ -1,0 +1,1 @@
+"""Running a trained model from the command line. Nothing here is public."""

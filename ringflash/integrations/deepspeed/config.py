@@ -1,0 +1,113 @@
+"""Reading and checking a DeepSpeed config, and the ring that it describes."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import hjson
+
+from ringflash import textfiles
+from ringflash.integrations.deepspeed import internals
+from ringflash.ring import Ring
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+SECTION = "ringflash"
+_RING_ARGUMENTS = {"ring_size": "size", "head_parallel": "head_parallel", "timeout": "timeout"}
+TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+# Settings under which ranks are not plain replicas whose gradients are averaged, with their harmless values.
+_CONFLICTS = {
+    "data_parallel_size": (),
+    "sequence_parallel_size": (1,),
+    "tensor_parallel.autotp_size": (0, 1),
+    "expert_parallel.autoep_size": (0, 1),
+    "pipeline.stages": (1, "auto"),
+    "gradient_allreduce_op": ("mean",),
+}
+
+
+def read_config(config: Config) -> dict[str, Any]:
+    """A checked copy of a DeepSpeed config, given as a dict or as a JSON file's path."""
+    if isinstance(config, Mapping):
+        where, result = "The DeepSpeed config", copy.deepcopy(dict(config))
+    elif isinstance(config, str | os.PathLike):
+        where, result = os.fspath(config), _parse(config)
+    else:
+        raise TypeError(f"A DeepSpeed config is a dict or a path, not {type(config).__name__}.")
+    _check_keys(result, where)
+    _check_values(result, where)
+    return result
+
+
+def ring_from(config: Config) -> Ring:
+    """The ring that the config's "ringflash" section describes. Without one, all ranks form a ring."""
+    section = read_config(config).get(SECTION, {})
+    return Ring(**{_RING_ARGUMENTS[key]: value for key, value in section.items() if value != "auto"})
+
+
+def check_ring(settings: Mapping[str, Any], ring: Ring) -> None:
+    """Raise if the config's "ringflash" section describes another ring than this one."""
+    if not isinstance(ring, Ring):
+        raise TypeError(
+            f"ring must be a ringflash.Ring, such as ring_from(config), not {type(ring).__name__}."
+        )
+    for key in ("ring_size", "head_parallel"):
+        actual = getattr(ring, _RING_ARGUMENTS[key])
+        if (wanted := settings.get(SECTION, {}).get(key, "auto")) not in ("auto", actual):
+            raise ValueError(
+                f"The DeepSpeed config has {key} {wanted}, but the ring has {actual}. "
+                "Use ring_from(config), or remove the key."
+            )
+
+
+def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
+    text = textfiles.read_text(path)
+    textfiles.check_nesting(text, os.fspath(path))
+    try:  # DeepSpeed's own dialect, which allows comments and trailing commas
+        result = hjson.loads(text, object_pairs_hook=textfiles.unique_keys)
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(result, dict) or not result:
+        raise ValueError(
+            f'{path} holds no settings. It should look like {{"zero_optimization": {{"stage": 2}}}}.'
+        )
+    return result
+
+
+def entries(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Every value that is not a section: its dotted path, its section and its key."""
+    for key, value in section.items():
+        if isinstance(value, dict) and prefix != f"{SECTION}.":
+            yield from entries(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", section, key
+
+
+def _check_keys(settings: dict[str, Any], where: str) -> None:
+    textfiles.check_keys(settings, [SECTION, *internals.TOP_LEVEL_KEYS], where)
+    for path, known in {SECTION: list(_RING_ARGUMENTS), **internals.SECTION_KEYS}.items():
+        section: Any = settings
+        for key in path.split("."):
+            section = section.get(key, {}) if isinstance(section, dict) else {}
+        if isinstance(section, dict):
+            textfiles.check_keys(section, known, f"{where}, section {path}")
+        elif path == SECTION or not (section is None or (path, type(section)) == ("zero_optimization", bool)):
+            raise ValueError(f"{where}: {path} must be a section in braces, not {section!r:.40}.")
+
+
+def _check_values(settings: dict[str, Any], where: str) -> None:
+    for path, section, key in entries(settings):
+        value = section[key]
+        if path in _CONFLICTS and value not in _CONFLICTS[path]:
+            raise ValueError(
+                f"{where}: {path} is {value!r}, but with rings DeepSpeed must average gradients over all "
+                f'ranks. Remove it, and set the ring with "{SECTION}": {{"ring_size": ...}}.'
+            )
+        if value == "auto" or not (path in (TOTAL, MICRO, STEPS) or path.startswith(f"{SECTION}.")):
+            continue
+        kinds, noun = ((int, float), "number") if key == "timeout" else ((int,), "whole number")
+        if type(value) not in kinds or not 0 < value < math.inf:
+            raise ValueError(f'{where}: {path} must be a positive {noun} or "auto", not {value!r:.40}.')

@@ -1,0 +1,95 @@
+"""Starting a DeepSpeed engine, from a config whose batch sizes count real sequences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from ringflash.distributed.bootstrap import initialize_single_process
+from ringflash.integrations.deepspeed import internals
+from ringflash.integrations.deepspeed.config import (
+    MICRO,
+    SECTION,
+    STEPS,
+    TOTAL,
+    Config,
+    check_ring,
+    entries,
+    read_config,
+)
+from ringflash.ring import Ring
+
+_REFUSED_ARGUMENTS = {
+    "mpu": "DeepSpeed must average gradients over all ranks",
+    "mesh_param": "DeepSpeed must average gradients over all ranks",
+    "training_data": "its loader gives a ring's ranks different samples; use ring.sampler",
+}
+
+
+def initialize(
+    *, model: nn.Module, config: Config, ring: Ring, auto: Mapping[str, Any] | None = None, **kwargs: Any
+) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize`, with batch sizes that count real sequences and "auto" values filled in.
+
+    `auto` gives the value for an "auto" by its key, such as "lr", or by its dotted path. Batch sizes,
+    bucket sizes, precision and clipping need none. Other arguments and the result are DeepSpeed's.
+    """
+    for name, reason in _REFUSED_ARGUMENTS.items():
+        if kwargs.get(name) is not None:
+            raise ValueError(f"{name} cannot be used with a ring: {reason}.")
+    settings = _for_ring(config, ring, _defaults(model) | dict(auto or {}))
+    if kwargs.get("optimizer") is None and kwargs.get("model_parameters") is None:
+        kwargs["model_parameters"] = [x for x in model.parameters() if x.requires_grad]
+    initialize_single_process(ring.device)  # Outside torchrun, DeepSpeed would look for MPI.
+    if ring.device.type == "cpu":
+        internals.avoid_compiling(settings)
+    return deepspeed.initialize(model=model, config=settings, **kwargs)
+
+
+def _for_ring(config: Config, ring: Ring, auto: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as DeepSpeed must see it: no "auto" left, and each rank counted as a replica."""
+    settings = read_config(config)
+    check_ring(settings, ring)
+    for path, section, key in entries(settings):
+        if section[key] != "auto" or path.startswith(SECTION) or path in internals.OWN_AUTO:
+            continue
+        section[key] = auto.get(path, auto.get(key))
+        if section[key] is None and path not in (TOTAL, MICRO, STEPS):
+            raise ValueError(
+                f'The DeepSpeed config has "auto" for {path}, and there is nothing to take it from. '
+                f"Write the value there, or pass auto={{{key!r}: ...}}."
+            )
+    micro, steps = _batch_sizes(settings, ring)
+    return settings | {MICRO: micro, STEPS: steps, TOTAL: micro * steps * ring.data_size * ring.size}
+
+
+def _defaults(model: nn.Module) -> dict[str, Any]:
+    """What Transformers' Trainer would put for "auto", as far as the model tells."""
+    dtype = next(model.parameters()).dtype
+    defaults: dict[str, Any] = {"gradient_clipping": 1.0, "warmup_min_lr": 0}
+    defaults |= {"bf16.enabled": dtype == torch.bfloat16, "fp16.enabled": dtype == torch.float16}
+    config = getattr(model, "config", None)
+    if width := getattr(getattr(config, "text_config", config), "hidden_size", None):
+        defaults["reduce_bucket_size"] = width * width
+        defaults["stage3_prefetch_bucket_size"] = int(0.9 * width * width)
+        defaults["stage3_param_persistence_threshold"] = 10 * width
+    return defaults
+
+
+def _batch_sizes(settings: dict[str, Any], ring: Ring) -> tuple[int, int]:
+    """Sequences in a ring's micro-batch, and micro-batches in a step."""
+    total, micro, steps = (settings.get(key) for key in (TOTAL, MICRO, STEPS))
+    if total is None:
+        return micro or 1, steps or 1
+    per_ring = total // ring.data_size
+    micro = micro or (max(per_ring // steps, 1) if steps else 1)
+    steps = steps or max(per_ring // micro, 1)
+    if micro * steps * ring.data_size != total:
+        raise ValueError(
+            f"{TOTAL} is {total}, but {ring.data_size} ring(s) of {ring.size} rank(s) with {steps} "
+            f"micro-batch(es) of {micro} make {micro * steps * ring.data_size} sequences a step. "
+            f'It counts a sequence once, however many ranks share it. Change it, or set it to "auto".'
+        )
+    return micro, steps
