@@ -19,7 +19,7 @@ from triton.runtime.errors import OutOfResources
 from ringflash.bench import baselines, decode, kernels
 from ringflash.bench.cases import Case
 from ringflash.bench.report import Figure, ReportOptions, report
-from ringflash.bench.timing import Run, check_seconds, race
+from ringflash.bench.timing import Run, check_seconds, default_device, race
 from ringflash.decode import portable as decoding
 from ringflash.functional import attention
 from ringflash.kernels import BACKENDS, refusal, tuning
@@ -30,7 +30,7 @@ LEAST_GAIN = 1.5  # over unfused attention, below which a shape is flagged
 
 _FINALISTS = 4
 _MARGIN = 1.02  # by which another choice must beat the built-in one
-_MOST_SUMS = 200  # fp32 numbers in a thread. Tiles that hold more would spill
+_MOST_SUMS = 200  # fp32 accumulators in a thread. Tiles that need more would spill registers.
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,7 @@ def main(options: Options) -> None:
     if not (torch.cuda.is_available() or interpreting()):
         raise ValueError("There is no GPU to tune for.")
     report("Tuning", _figures(options), options)
-    print(f"The choices are in {tuning.path(_device())}.", file=sys.stderr)
-
-
-def _device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    print(f"The choices are in {tuning.path(default_device())}.", file=sys.stderr)
 
 
 def _figures(options: Options) -> Iterator[Figure]:
@@ -93,12 +85,12 @@ def _figures(options: Options) -> Iterator[Figure]:
         yield from _choose_backend(case, options)
     for shape in options.decoding():
         _tune_decoding(shape, options)
-        yield from decode.figures(shape, _device(), options.seconds)
+        yield from decode.figures(shape, default_device(), options.seconds)
 
 
 def _tune_training(case: Case, options: Options) -> None:
     attend = _attention(case, "portable")
-    *inputs, dout = (x.requires_grad_() for x in case.inputs(_device()))
+    *inputs, dout = (x.requires_grad_() for x in case.inputs(default_device()))
     check = kernels.Check(case, inputs, dout.detach())
     check.passes(kernels.OURS, attend)
 
@@ -106,12 +98,13 @@ def _tune_training(case: Case, options: Options) -> None:
         check.passes(kernels.OURS, attend)
         return partial(attend, *inputs) if kernel == "forward" else kernels.backward(attend, inputs, dout)
 
-    for kernel, sums in portable.SUMS.items():
+    for kernel, sums in portable.ACCUMULATORS.items():
         grid = product(options.sizes, options.sizes, options.warps, options.stages)
         candidates = [
             tiles
             for tiles in map(portable.Tiles._make, grid)
-            if tiles.own * sums * (max(case.dims) + tiles.step) <= _MOST_SUMS * 32 * tiles.warps + 8192 * sums
+            if tiles.resident * sums * (max(case.dims) + tiles.streamed)
+            <= _MOST_SUMS * 32 * tiles.warps + 8192 * sums
             and tiles == portable.fitting(kernel, tiles, *inputs[::2])
         ]
         key, built_in = portable.key_of(kernel, *inputs[::2]), portable.built_in(kernel, *inputs[::2])
@@ -119,13 +112,13 @@ def _tune_training(case: Case, options: Options) -> None:
 
 
 def _tune_decoding(shape: decode.Shape, options: Options) -> None:
-    q, layers = decode.inputs(shape, _device())
-    exact, entrant = decode.exact_output(q, layers[0]), decode.entrants(shape, _device())["ringflash"]
+    q, layers = decode.inputs(shape, default_device())
+    exact, entrant = decode.exact_output(q, layers[0]), decode.entrants(shape, default_device())["ringflash"]
     entrant = entrant._replace(attend=partial(entrant.attend, backend="portable"))
 
     def prepare() -> Run:
         decode.checked_error("ringflash", entrant, q, layers[0], exact)
-        return decode.stepper(entrant.attend, q, layers)
+        return decode.layer_loop(entrant.attend, q, layers)
 
     grid = product(options.sizes, options.warps, options.stages, (1, 2, 4) if q.is_cuda else (1,))
     key, built_in = decoding.key_of(q, *layers[0][:2]), decoding.built_in(q, *layers[0][:2])
@@ -155,7 +148,7 @@ def _search(key: str, candidates: list[Any], warm: Run, prepare: Any, options: O
         }
     if not runs:
         raise FloatingPointError(f"No tiles give a right result for {key}.")
-    tuning.store({key: tuple(_winner(race(runs, seconds=options.seconds), candidates[0]))}, _device())
+    tuning.store({key: tuple(_winner(race(runs, seconds=options.seconds), candidates[0]))}, default_device())
 
 
 def _winner(seconds: Mapping[Any, float], built_in: Any) -> Any:
@@ -163,20 +156,18 @@ def _winner(seconds: Mapping[Any, float], built_in: Any) -> Any:
 
 
 def _choose_backend(case: Case, options: Options) -> Iterator[Figure]:
-    q, _, v, _ = case.inputs(_device())
+    q, _, v, _ = case.inputs(default_device())
     entrants = {name: _attention(case, name) for name in BACKENDS if refusal(name, q, v) is None}
-    unfused = baselines.baseline("unfused", case, _device())
+    unfused = baselines.baseline("unfused", case, default_device())
     figures = list(
         kernels.figures(
-            case, entrants | ({"unfused": unfused} if unfused else {}), _device(), 3, options.seconds
+            case, entrants | ({"unfused": unfused} if unfused else {}), default_device(), 3, options.seconds
         )
     )
     rates = {figure.entrant: figure.value for figure in figures if figure.metric == kernels.BOTH}
-    fused, best = (
-        next(iter(entrants)),
-        _winner({name: 1 / rates[name] for name in entrants}, next(iter(entrants))),
-    )
-    tuning.store({tuning.backend_key(q, v): best}, _device())
+    fused = next(iter(entrants))
+    best = _winner({name: 1 / rates[name] for name in entrants}, fused)
+    tuning.store({tuning.backend_key(q, v): best}, default_device())
     yield from figures
     if best != fused:
         print(f"{case.text}: {best} is faster than {fused}, and will run this shape.", file=sys.stderr)
@@ -192,7 +183,7 @@ def _choose_backend(case: Case, options: Options) -> Iterator[Figure]:
 
 
 def _attention(case: Case, backend: str) -> baselines.Attend:
-    return partial(attention, **case.options(_device()), backend=backend)
+    return partial(attention, **case.options(default_device()), backend=backend)
 
 
 def _compile_all(key: str, candidates: list[Any], warm: Run) -> None:
@@ -211,11 +202,11 @@ def _with(choices: Mapping[str, tuning.Choice], run: Run) -> None:
 
 def _run_small(case: Case) -> None:
     case = replace(case, tokens=256)
-    *inputs, dout = (x.requires_grad_() for x in case.inputs(_device()))
+    *inputs, dout = (x.requires_grad_() for x in case.inputs(default_device()))
     _attention(case, "portable")(*inputs).backward(dout)
 
 
 def _decode_small(shape: decode.Shape) -> None:
     shape = shape._replace(batch=1, tokens=min(shape.tokens, 1024))
-    q, layers = decode.inputs(shape, _device(), layers=1)
-    decode.entrants(shape, _device())["ringflash"].attend(q, layers[0])
+    q, layers = decode.inputs(shape, default_device(), layers=1)
+    decode.entrants(shape, default_device())["ringflash"].attend(q, layers[0])

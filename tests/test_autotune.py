@@ -33,7 +33,7 @@ def test_the_fastest_right_choices_are_stored_and_found_again(monkeypatch, capsy
 
     def spoiled(queries, keys, params, dout, stats, dq, add_dq=portable.backward_pass.add_dq):
         add_dq(queries, keys, params, dout, stats, dq)
-        dq *= 2 if portable.tiles.tiles_for("dq", Q, Q).own == 32 else 1
+        dq *= 2 if portable.tiles.tiles_for("dq", Q, Q).resident == 32 else 1
 
     for module in (autotune, kernels):
         monkeypatch.setattr(module, "race", race)
@@ -66,7 +66,7 @@ def test_a_file_of_format_1_is_read_however_it_was_saved_and_added_to():
         '{"format": 1,\r\n"choices": {"dq 16-bit 64": [64, 32, 4, 2]}}', encoding="utf-16"
     )
     tuning.store({"forward 16-bit 64": (32, 32, 4, 2)}, HERE)
-    assert [portable.tiles.tiles_for(kernel, Q, Q).own for kernel in ("dq", "forward")] == [64, 32]
+    assert [portable.tiles.tiles_for(kernel, Q, Q).resident for kernel in ("dq", "forward")] == [64, 32]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch import Tensor
 from ringflash import textfiles
 from ringflash.bench import kernels, models
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import default_device
 from ringflash.functional import attention
 from ringflash.kernels import refusal
 from ringflash.ops import Call, ForwardPass, intercept
@@ -86,21 +87,19 @@ def _captured(options: Options) -> dict[str, Tensor]:
         return forward_pass(call)
 
     with intercept(keep):
-        hf.enable(model).to(models.device(), torch.float32)(input_ids=ids.to(models.device()))
+        hf.enable(model).to(default_device(), torch.float32)(input_ids=ids.to(default_device()))
     return tensors
 
 
 def _figures(tensors: dict[str, Tensor]) -> Iterator[Figure]:
     for case in dict.fromkeys(name.rpartition("/")[0] for name in tensors):
-        q, k, v = (tensors[f"{case}/{name}"].to(models.device()).requires_grad_() for name in "qkv")
+        q, k, v = (tensors[f"{case}/{name}"].to(default_device()).requires_grad_() for name in "qkv")
         dout = torch.randn(*q.shape[:3], v.shape[3], generator=torch.Generator().manual_seed(0)).to(q)
         exact = kernels.both(
             partial(attention, causal=True, backend="eager"), [x.float() for x in (q, k, v)], dout.float()
         )
-        for name, precision in {
-            "bfloat16": None,
-            **({} if refusal("hopper", q, v) else {"FP8": "fp8"}),
-        }.items():
+        precisions = {"bfloat16": None, **({} if refusal("hopper", q, v) else {"FP8": "fp8"})}
+        for name, precision in precisions.items():
             results = kernels.both(partial(attention, causal=True, precision=precision), (q, k, v), dout)
             for what, x, y in zip(("out", "dq", "dk", "dv"), results, exact, strict=True):
                 yield Figure(case, name, f"{what}, % in L2", 100 * float((x - y).norm() / y.norm()))

@@ -15,11 +15,12 @@ from ringflash.bench.cases import Case
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention 2", "flex": "FlexAttention", "unfused": "unfused"}
+SDPA_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 _MOST_UNFUSED_SCORES = 2**31
 
 
 def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
-    """None if that peer cannot express the case."""
+    """None if that baseline cannot express the case."""
     options = case.options(device)
     if name == "unfused":
         fits = case.batch * case.heads[0] * case.tokens**2 <= _MOST_UNFUSED_SCORES
@@ -28,23 +29,22 @@ def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
         return None if "dropout" in options or device.type != "cuda" else _flex(case, options, device)
     if case.window or options.keys() & {"documents", "alibi_slopes", "softcap"}:
         return None
-    kernel = SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
-    return partial(_sdpa, kernel, options.get("dropout", 0.0), case.mask.causal)
+    return partial(sdpa, SDPA_KERNELS[name], options.get("dropout", 0.0), case.mask.causal)
 
 
 def unfused(case: Case, options: dict[str, Any], rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Two products and a softmax, for the queries at the positions `rows`."""
+    """Two matmuls and a softmax, for the queries at the positions `rows`."""
     keys = torch.arange(case.tokens, device=q.device)
     lo, hi = (bound.to(q.device)[rows, None] for bound in case.spans)
     scores = torch.einsum("bqngd,bknd->bngqk", q.unflatten(2, (k.shape[2], -1)) * q.shape[3] ** -0.5, k)
     head = torch.arange(q.shape[2], device=q.device).view(k.shape[2], -1, 1, 1)
-    scores = _shaped(options, scores, 0, head, rows[:, None], keys)
+    scores = _score_mod(options, scores, 0, head, rows[:, None], keys)
     weights = scores.masked_fill((keys < lo) | (keys >= hi), -math.inf).softmax(4).to(v.dtype)
     weights = torch.nn.functional.dropout(weights, options.get("dropout", 0.0))
     return torch.einsum("bngqk,bknd->bqngd", weights, v).flatten(2, 3)
 
 
-def _shaped(options: dict[str, Any], score: Tensor, _: Any, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+def _score_mod(options: dict[str, Any], score: Tensor, _: Any, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
     if "softcap" in options:
         score = options["softcap"] * torch.tanh(score / options["softcap"])
     if "alibi_slopes" in options:
@@ -52,7 +52,7 @@ def _shaped(options: dict[str, Any], score: Tensor, _: Any, head: Tensor, i: Ten
     return score
 
 
-def _sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(kernel):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=True).transpose(1, 2)
@@ -71,8 +71,8 @@ def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:
             return (j <= i) & (j >= lo[i])
         return (j <= i) & (i - j < case.window) if case.window else j <= i
 
-    def shaped(score: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return _shaped(options, score, row, head, i, j)
+    def score_mod(score: Tensor, row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return _score_mod(options, score, row, head, i, j)
 
     # The blocks follow from the spans. create_block_mask would look at every pair.
     first = torch.arange(0, case.tokens, 128, device=device)
@@ -86,12 +86,11 @@ def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:
     torch.compiler.reset()  # Each case compiles anew, and the ninth would be left uncompiled.
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda *qkv: compiled(
-        *(x.transpose(1, 2) for x in qkv), shaped, blocks, enable_gqa=True
+        *(x.transpose(1, 2) for x in qkv), score_mod, blocks, enable_gqa=True
     ).transpose(1, 2)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of blocks, how many are chosen, and their numbers."""
-    return blocks.sum(1).int()[None, None], blocks.int().argsort(descending=True, stable=True).int()[
-        None, None
-    ]
+    numbers = blocks.int().argsort(descending=True, stable=True)
+    return blocks.sum(1).int()[None, None], numbers.int()[None, None]

@@ -13,17 +13,7 @@ from ringflash.kernels import BACKENDS
 from ringflash.masks.spec import MaskSpec
 from ringflash.planning.documents import log_normal_documents
 
-_SWITCHES = (
-    "full",
-    "alibi",
-    "softcap",
-    "dropout",
-    "deterministic",
-    "fp8",
-    "float16",
-    "float32",
-    *BACKENDS,
-)
+_SWITCHES = ("full", "alibi", "softcap", "dropout", "deterministic", "fp8", "float16", "float32", *BACKENDS)
 _COUNT = r"[1-9]\d{0,8}[KM]?"
 _SETTINGS = {
     "heads": f"{_COUNT}:{_COUNT}",
@@ -80,7 +70,7 @@ class Case:
 
     @property
     def flops(self) -> dict[str, int]:
-        """Of each pass, on the unmasked pairs. Backward counts five products."""
+        """Of each pass, on the unmasked pairs. Backward counts five matmuls."""
         pairs = self.batch * self.heads[0] * int((self.spans[1] - self.spans[0]).sum())
         dim, value_dim = self.dims[0], self.dims[-1]
         return {"forward": 2 * pairs * (dim + value_dim), "backward": 2 * pairs * (3 * dim + 2 * value_dim)}

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
+from ringflash.bench.baselines import NAMES, SDPA_KERNELS, sdpa
 from ringflash.bench.report import Figure, ReportOptions, report
-from ringflash.bench.timing import Run, check_seconds, graphed, race
+from ringflash.bench.timing import Run, check_seconds, default_device, graphed, race
 from ringflash.decode import Cache, decode
 from ringflash.decode.call import has_fp8
-from ringflash.decode.step import FP8, FP8_MAX
+from ringflash.decode.contract import FP8, FP8_MAX
 
 PAGE = 16
 CALLS_PER_GRAPH = 8  # at least; they hide the cost of launching the graph
@@ -89,12 +88,12 @@ class Shape(NamedTuple):
 
 class Entrant(NamedTuple):
     attend: Callable[..., Tensor]
-    store: Callable[[Cache], Cache] = lambda cache: cache  # the cache as this entrant keeps it
+    store: Callable[[Cache], Cache] = lambda cache: cache  # converts the cache to this entrant's format
     tolerance: float = 0.02  # on the relative error
 
 
 def main(options: Options) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
     shapes = [Shape.parse(text) for text in options.shapes]
     if device.type == "cpu" and options.shapes == SHAPES:
         raise ValueError("There is no GPU. To time the CPU, give a small shape: --shapes 1x4096x8x1x128")
@@ -114,8 +113,8 @@ def figures(shape: Shape, device: torch.device, seconds: float) -> Iterator[Figu
     exact, runs, errors = exact_output(q, layers[0]), {}, {}
     for name, entrant in entrants(shape, device).items():
         if (error := checked_error(name, entrant, q, layers[0], exact)) is not None:
-            errors[name], runs[name] = error, stepper(entrant.attend, q, [*map(entrant.store, layers)])
-    runs["copy"] = stepper(_copy, q, [Cache(keys, torch.empty_like(keys)) for keys, *_ in layers])
+            errors[name], runs[name] = error, layer_loop(entrant.attend, q, [*map(entrant.store, layers)])
+    runs["copy"] = layer_loop(_copy, q, [Cache(keys, torch.empty_like(keys)) for keys, *_ in layers])
     for name, total in race(runs, seconds=seconds).items():
         latency = total / calls_per_run(layers)
         moved = shape.cache_bytes / (2 if name == "FP8" else 1)
@@ -140,7 +139,7 @@ def calls_per_run(layers: Sequence[Cache]) -> int:
     return len(layers) * -(-CALLS_PER_GRAPH // len(layers))
 
 
-def stepper(attend: Callable[[Tensor, Cache], object], q: Tensor, layers: Sequence[Cache]) -> Run:
+def layer_loop(attend: Callable[[Tensor, Cache], object], q: Tensor, layers: Sequence[Cache]) -> Run:
     """Goes through the layers in turn, in a CUDA graph where there is a GPU."""
 
     def run() -> None:
@@ -167,7 +166,7 @@ def checked_error(name: str, entrant: Entrant, q: Tensor, cache: Cache, exact: T
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             out = entrant.attend(q, entrant.store(cache))
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or name not in PYTORCH_KERNELS:
+        if isinstance(error, torch.OutOfMemoryError) or name not in map(NAMES.get, SDPA_KERNELS):
             raise
         print(f"Left out {name}: {str(error).splitlines()[0]}", file=sys.stderr)
         return None
@@ -177,16 +176,13 @@ def checked_error(name: str, entrant: Entrant, q: Tensor, cache: Cache, exact: T
     return relative
 
 
-PYTORCH_KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention 2": SDPBackend.FLASH_ATTENTION}
-
-
 def entrants(shape: Shape, device: torch.device) -> dict[str, Entrant]:
     ours = partial(decode, lengths=torch.full((shape.batch,), shape.tokens, dtype=torch.int32, device=device))
     found = {"ringflash": Entrant(ours), "paged": Entrant(ours, paged)}
     if has_fp8(device):
         found["FP8"] = Entrant(ours, quantised, tolerance=0.1)
     if device.type == "cuda":
-        found |= {name: Entrant(partial(pytorch, kernel)) for name, kernel in PYTORCH_KERNELS.items()}
+        found |= {NAMES[name]: Entrant(partial(pytorch, name)) for name in SDPA_KERNELS}
     return found | {"unfused": Entrant(unfused)}
 
 
@@ -209,14 +205,12 @@ def quantised(cache: Cache) -> Cache:
     return Cache(keys, values, cache.table, key_scale, value_scale)
 
 
-def pytorch(kernel: SDPBackend, q: Tensor, cache: Cache) -> Tensor:
-    with sdpa_kernel(kernel):
-        q, k, v = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
-        return scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
+def pytorch(name: str, q: Tensor, cache: Cache) -> Tensor:
+    return sdpa(SDPA_KERNELS[name], 0.0, False, q, cache.keys, cache.values)
 
 
 def unfused(q: Tensor, cache: Cache) -> Tensor:
-    """Two products and a softmax. Query heads stand as rows, so that no key is repeated."""
+    """Two matmuls and a softmax. Query heads are stacked as rows, so that no key is repeated."""
     keys, values = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)
     rows = q.view(*keys.shape[:2], -1, q.shape[3])
     return ((rows @ keys.mT * q.shape[3] ** -0.5).softmax(3) @ values).view(q.shape)

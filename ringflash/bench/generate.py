@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ringflash.bench import models
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import default_device
 from ringflash.integrations import hf
 from ringflash.monitor.generation import Stopwatch
 
@@ -56,10 +57,12 @@ def main(options: Options) -> None:
 
 
 def figures(options: Options) -> Iterator[Figure]:
-    if models.device().type == "cuda":  # Eager attention's scores fit only if their blocks stay in one piece.
+    if (
+        default_device().type == "cuda"
+    ):  # Eager attention's scores fit only if the allocator splits no blocks.
         torch._C._accelerator_setAllocatorSettings("max_split_size_mb:512")
     logits: dict[str, Tensor] = {}
-    for entrant in ("ringflash", *(peer for peer in options.peers if peer != "none")):
+    for entrant in ("ringflash", *(name for name in options.peers if name != "none")):
         yield from _figures_of(entrant, options, logits)
 
 

@@ -14,8 +14,10 @@ from ringflash.bench import baselines
 from ringflash.bench.baselines import Attend
 from ringflash.bench.cases import Case
 from ringflash.bench.report import Figure, ReportOptions, report
-from ringflash.bench.timing import Run, check_seconds, peak_bytes, race
+from ringflash.bench.timing import Run, check_seconds, default_device, peak_bytes, race
 from ringflash.functional import attention
+
+Baseline = Literal["cudnn", "flash", "flex", "unfused", "none"]
 
 CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
 OURS = "ringflash"
@@ -30,12 +32,7 @@ class Options(ReportOptions):
     cases: tuple[str, ...] = CASES
     """Each is TOKENS or BATCHxTOKENS, then after commas any of heads=32:8, dim=128, window=4K, full,
     documents[=SEED], alibi, softcap, dropout, deterministic, fp8, float16, float32 and a back end's name."""
-    peers: tuple[Literal["cudnn", "flash", "flex", "unfused", "none"], ...] = (
-        "cudnn",
-        "flash",
-        "flex",
-        "unfused",
-    )
+    peers: tuple[Baseline, ...] = ("cudnn", "flash", "flex", "unfused")
     """What to compare with, wherever it can express the case."""
     rounds: int = 5
     """How many times the entrants take turns."""
@@ -50,7 +47,7 @@ class Options(ReportOptions):
 
 
 def main(options: Options) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
     if device.type == "cpu" and options.cases == CASES:
         raise ValueError("There is no GPU. To time the CPU, give a small case: --cases 1K,heads=4:2")
     report("Attention", _all_figures(options, device), options)
@@ -123,7 +120,7 @@ class Check:
         self._exact = both(attend, exact, dout[:, rows].float())
 
     def passes(self, name: str, attend: Attend) -> bool:
-        """False for a peer that has no kernel for the case. A wrong result raises."""
+        """False for a baseline that has no kernel for the case. A wrong result raises."""
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 out, dq, dk, dv = both(attend, self._inputs, self._dout)

@@ -10,7 +10,7 @@ from ringflash.distributed.signatures import MessageTag
 from ringflash.distributed.transport import Communicator, WaitFunction
 
 
-class Unplugged(Communicator):
+class NullCommunicator(Communicator):
     """Sends nothing. What would arrive is copied from random numbers, so that the kernels draw real power."""
 
     def __init__(self, size: int, rank: int) -> None:
@@ -29,7 +29,7 @@ class Unplugged(Communicator):
         return [x] * self.size  # so that the absent ranks always agree
 
 
-class Slowed(Communicator):
+class ThrottledCommunicator(Communicator):
     """A real communicator, on which no exchange ends before it would have at `speed` bytes a second."""
 
     def __init__(self, comm: Communicator, speed: float) -> None:

@@ -7,15 +7,12 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from ringflash.bench.timing import default_device
 from ringflash.integrations.hf.configs import load_config
 
 Result = TypeVar("Result")
 
 GIB = 1 << 30
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def random_model(shape: dict[str, Any], name: str | None, layers: int | None, attention: str = "sdpa") -> Any:
@@ -25,9 +22,9 @@ def random_model(shape: dict[str, Any], name: str | None, layers: int | None, at
         config.num_hidden_layers = layers
         if kinds := getattr(config, "layer_types", None):
             config.layer_types = (kinds * layers)[:layers]
-    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if default_device().type == "cuda" else torch.float32
     torch.manual_seed(0)
-    with device():
+    with default_device():
         return transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=attention
         )
@@ -35,13 +32,13 @@ def random_model(shape: dict[str, Any], name: str | None, layers: int | None, at
 
 def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(device())
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(default_device())
 
 
 def within_memory(run: Callable[[], Result]) -> tuple[Result, float] | None:
     """The result and the GPU's peak GiB, weights included; or None if the memory runs out."""
     gc.collect()
-    if device().type == "cpu":
+    if default_device().type == "cpu":
         return run(), 0.0
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

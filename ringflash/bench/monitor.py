@@ -1,4 +1,4 @@
-"""`ringflash bench monitor`: what watching a training step costs, beside the same step unwatched."""
+"""`ringflash bench monitor`: the time of a training step with and without a `Monitor`."""
 
 import statistics
 import tempfile
@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-import transformers
 
+from ringflash.bench import models
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.integrations import hf
 from ringflash.monitor import Monitor
 from ringflash.ring import Ring
 
-Step = Callable[[], tuple[torch.Tensor, float]]
+TrainStep = Callable[[], tuple[torch.Tensor, float]]
 
 _SETTLE_SECONDS = 2.0  # W&B starts in the background, which is no cost of a step.
 
@@ -28,7 +28,7 @@ class Options(ReportOptions):
     width: int = 2048
     """Its hidden size, a multiple of 512."""
     rounds: int = 4
-    """How many times the watched and the unwatched loop take turns."""
+    """How many times the monitored and the unmonitored loop take turns."""
     steps: int = 4
     """The steps in each turn."""
 
@@ -46,42 +46,39 @@ def main(options: Options) -> None:
 
 def _figures(options: Options) -> Iterator[Figure]:
     ring = Ring(size=1)
-    model = _model(options, ring.device)
+    model = _model(options)
     step = _trainer(model, ring, options.tokens)
     step()
-    watched, unwatched, inside = [], [], []
+    monitored, unmonitored, inside = [], [], []
     for turn in range(options.rounds):
-        for watching in (True, False) if turn % 2 else (False, True):
-            if watching:
-                seconds, own = _watched(step, model, ring, options)
-                watched.append(seconds)
+        for monitoring in (True, False) if turn % 2 else (False, True):
+            if monitoring:
+                seconds, own = _monitored(step, model, ring, options)
+                monitored.append(seconds)
                 inside.append(own)
             else:
-                unwatched.append(_turn(step, options.steps))
+                unmonitored.append(_turn(step, options.steps))
     case = f"{options.layers} layers of width {options.width}, {options.tokens:,} tokens"
-    yield Figure(case, "monitored", "ms a step", 1000 * statistics.median(watched))
-    yield Figure(case, "unmonitored", "ms a step", 1000 * statistics.median(unwatched))
-    costs = [100 * (a / b - 1) for a, b in zip(watched, unwatched, strict=True)]
+    yield Figure(case, "monitored", "ms a step", 1000 * statistics.median(monitored))
+    yield Figure(case, "unmonitored", "ms a step", 1000 * statistics.median(unmonitored))
+    costs = [100 * (a / b - 1) for a, b in zip(monitored, unmonitored, strict=True)]
     yield Figure(case, "monitored", "% longer, median of the rounds", statistics.median(costs))
     yield Figure(case, "monitored", "ms in Monitor.step", 1000 * statistics.median(inside))
 
 
-def _model(options: Options, device: torch.device) -> torch.nn.Module:
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=options.width,
-        intermediate_size=4 * options.width,
-        num_hidden_layers=options.layers,
-        num_attention_heads=options.width // 128,
-        num_key_value_heads=options.width // 512,
-        max_position_embeddings=options.tokens,
-    )
-    with device:
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        return hf.enable(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+def _model(options: Options) -> torch.nn.Module:
+    shape = {
+        "vocab_size": 256,
+        "hidden_size": options.width,
+        "intermediate_size": 4 * options.width,
+        "num_attention_heads": options.width // 128,
+        "num_key_value_heads": options.width // 512,
+        "max_position_embeddings": options.tokens,
+    }
+    return hf.enable(models.random_model(shape, None, options.layers))
 
 
-def _trainer(model: torch.nn.Module, ring: Ring, tokens: int) -> Step:
+def _trainer(model: torch.nn.Module, ring: Ring, tokens: int) -> TrainStep:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     batch = {"input_ids": torch.randint(256, (1, tokens))}
 
@@ -96,11 +93,11 @@ def _trainer(model: torch.nn.Module, ring: Ring, tokens: int) -> Step:
     return step
 
 
-def _watched(step: Step, model: torch.nn.Module, ring: Ring, options: Options) -> tuple[float, float]:
+def _monitored(step: TrainStep, model: torch.nn.Module, ring: Ring, options: Options) -> tuple[float, float]:
     """A step's seconds with every sink on, and those of them in `Monitor.step`."""
     inside: list[float] = []
 
-    def watched_step() -> None:
+    def monitored_step() -> None:
         loss, norm = step()
         start = time.perf_counter()
         monitor.step(loss, options.tokens, grad_norm=norm)
@@ -110,11 +107,11 @@ def _watched(step: Step, model: torch.nn.Module, ring: Ring, options: Options) -
         tempfile.TemporaryDirectory() as folder,
         Monitor(ring, model, folder=folder, prometheus=0) as monitor,
     ):
-        return _turn(watched_step, options.steps), statistics.median(inside)
+        return _turn(monitored_step, options.steps), statistics.median(inside)
 
 
 def _turn(step: Callable[[], object], steps: int) -> float:
-    """A step's mean seconds. Both loops first run untimed, so that they meet a GPU equally warm."""
+    """A step's mean seconds. Both loops first run untimed, so that the GPU is equally warm for both."""
     settled = time.perf_counter() + _SETTLE_SECONDS
     while time.perf_counter() < settled:
         step()

@@ -15,7 +15,7 @@ from torch import Tensor
 from ringflash.bench import kernels
 from ringflash.bench.baselines import Attend
 from ringflash.bench.cases import Case
-from ringflash.bench.links import Slowed, Unplugged
+from ringflash.bench.links import NullCommunicator, ThrottledCommunicator
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.bench.timing import Run, race
 from ringflash.distributed.transport import Communicator
@@ -103,7 +103,7 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     rank = work.index(max(work)) * options.head_parallel
     entrants: dict[str, tuple[Attend, int, int]] = {
         f"busiest of {size}": (
-            _over(Unplugged(size, rank), ring, partition, case),
+            _over(NullCommunicator(size, rank), ring, partition, case),
             partition.counts[rank],
             size,
         ),
@@ -125,10 +125,10 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
 def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     partition = _partition(case, ring.size, options)
     *inputs, dout = _shards(case, partition.counts[ring.rank], ring.device, seed=ring.rank)
-    comm = Slowed(ring.comm, options.link_speed * 1e9) if options.link_speed else ring.comm
+    comm = ThrottledCommunicator(ring.comm, options.link_speed * 1e9) if options.link_speed else ring.comm
     entrants = {
         "ring": _over(comm, ring, partition, case),
-        "compute alone": _over(Unplugged(ring.size, ring.rank), ring, partition, case),
+        "compute alone": _over(NullCommunicator(ring.size, ring.rank), ring, partition, case),
         "all-gather": _all_gather(case, ring, partition),
     }
     runs = {name: partial(kernels.both, attend, inputs, dout) for name, attend in entrants.items()}
@@ -144,7 +144,7 @@ def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     for name, took in seconds.items():
         yield Figure(case.text, name, "ms for both passes", 1000 * took)
         yield Figure(case.text, name, "TFLOP/s a rank", sum(case.flops.values()) / ring.size / took / 1e12)
-    if isinstance(comm, Slowed):
+    if isinstance(comm, ThrottledCommunicator):
         alone = max(peers.gather(comm.seconds)) / (options.rounds + 1)
         yield Figure(case.text, "transfers alone", "ms for both passes", 1000 * alone)
     yield Figure(case.text, "ring", "efficiency, %", 100 * seconds["compute alone"] / seconds["ring"])

@@ -1,4 +1,4 @@
-"""Timing several ways of doing one thing, so that all meet the same clocks and temperature."""
+"""Timing implementations (entrants) in interleaved rounds, so that all get the same GPU clocks."""
 
 import math
 import statistics
@@ -23,6 +23,10 @@ def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> 
             if len(times[name]) == turn:
                 times[name].append(_time(run, math.ceil(seconds / (times[name] or [first[name]])[-1])))
     return {name: statistics.median(seen) for name, seen in times.items()}
+
+
+def default_device() -> torch.device:
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
 
 
 def check_seconds(seconds: float, rounds: int = 1) -> None:

@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from ringflash.bench import models
+from ringflash.bench.baselines import SDPA_KERNELS
 from ringflash.bench.report import Figure, ReportOptions, report
+from ringflash.bench.timing import default_device
 from ringflash.integrations import hf
 from ringflash.integrations.hf.configs import head_size
 from ringflash.monitor.flops import dense_flops_per_token, peak_flops
@@ -30,7 +32,6 @@ LLAMA_1B = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
     "tie_word_embeddings": True,
 }
-_SDPA = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 _AGREEMENT = 0.02  # of the first step's loss and gradient norm
 
 
@@ -56,7 +57,7 @@ class Options(ReportOptions):
         models.check_counts(self, "tokens", "layers", "steps")
 
 
-class Run(NamedTuple):
+class Measurement(NamedTuple):
     seconds: float
     flops: float
     loss: float
@@ -69,11 +70,11 @@ def main(options: Options) -> None:
 
 def figures(options: Options) -> Iterator[Figure]:
     """Entrants take turns, each with the GPU's memory to itself, from the same weights and tokens."""
-    on_gpu = models.device().type == "cuda"
-    peers = [peer for peer in options.peers if peer == "flash" or (peer == "cudnn" and on_gpu)]
+    on_gpu = default_device().type == "cuda"
+    baselines = [name for name in options.peers if name == "flash" or (name == "cudnn" and on_gpu)]
     for tokens in options.tokens:
         case, runs = f"{tokens:,} tokens", {}
-        for entrant in ("ringflash", *peers):
+        for entrant in ("ringflash", *baselines):
             outcome = models.within_memory(partial(_train, options, entrant, tokens))
             if outcome is None:
                 print(f"{case}: {entrant} ran out of memory.", file=sys.stderr)
@@ -82,13 +83,13 @@ def figures(options: Options) -> Iterator[Figure]:
             _check(runs, case)
             name = entrant if entrant == "ringflash" else f"stock, {entrant}"
             yield Figure(case, name, "tokens/s", tokens / runs[entrant].seconds)
-            if peak := peak_flops(models.device()):
+            if peak := peak_flops(default_device()):
                 yield Figure(case, name, "MFU %", 100 * runs[entrant].flops / runs[entrant].seconds / peak)
             if on_gpu:
                 yield Figure(case, name, "peak GiB", gib)
 
 
-def _train(options: Options, entrant: str, tokens: int) -> Run:
+def _train(options: Options, entrant: str, tokens: int) -> Measurement:
     model = models.random_model(LLAMA_1B, options.model, options.layers).train()
     if entrant == "ringflash":
         hf.enable(model, checkpointing=True, tiled_mlp=options.tiled_mlp, offload=options.offload)
@@ -96,10 +97,10 @@ def _train(options: Options, entrant: str, tokens: int) -> Run:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     ids = models.random_tokens(model, 1, tokens)
-    with sdpa_kernel(_SDPA[entrant]) if entrant in _SDPA else nullcontext():
+    with sdpa_kernel(SDPA_KERNELS[entrant]) if entrant in SDPA_KERNELS else nullcontext():
         steps = [_step(model, optimizer, ids) for _ in range(options.steps + (options.steps > 1))]
     seconds = statistics.median(step[0] for step in steps[-options.steps :])
-    return Run(seconds, _flops(model, tokens), *steps[0][1:])
+    return Measurement(seconds, _flops(model, tokens), *steps[0][1:])
 
 
 def _step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> tuple[float, float, float]:
@@ -128,8 +129,8 @@ def _flops(model: Any, tokens: int) -> float:
     return tokens * dense_flops_per_token(model) + 12 * pairs * config.num_attention_heads * head_size(config)
 
 
-def _check(runs: dict[str, Run], case: str) -> None:
-    """Raise unless the last entrant's first step was finite, and that of the first entrant."""
+def _check(runs: dict[str, Measurement], case: str) -> None:
+    """Raise unless the last entrant's first step was finite, and matches the first entrant's."""
     (first, ours), (last, theirs) = next(iter(runs.items())), next(reversed(runs.items()))
     for name in ("loss", "gradient_norm"):
         a, b = getattr(ours, name), getattr(theirs, name)

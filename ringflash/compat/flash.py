@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringflash.checks import whole_number
 from ringflash.compat.batched import attend_batched
-from ringflash.compat.options import Options, Reach, check_shape, unpacked
+from ringflash.compat.options import Options, Window, check_shape, unbind_qkv
 from ringflash.compat.varlen import attend_paged, attend_varlen
 from ringflash.decode import Cache, Rotary, decode
 
@@ -28,7 +28,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over (batch, tokens, heads, dim). The last query stands where the last key does.
+    """Attention over (batch, tokens, heads, dim). Masks are aligned at the bottom right.
 
     A query at `p` sees the keys from `p - window_size[0]` to `p + window_size[1]`, where -1 is no limit.
     With `return_attn_probs` the result is `(out, lse, None)`.
@@ -55,7 +55,7 @@ def flash_attn_kvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    k, v = unpacked("kv", kv, 2)
+    k, v = unbind_qkv("kv", kv, 2)
     return options.answer(*attend_batched(q, k, v, options))
 
 
@@ -74,7 +74,7 @@ def flash_attn_qkvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    q, k, v = unpacked("qkv", qkv, 3)
+    q, k, v = unbind_qkv("qkv", qkv, 3)
     return options.answer(*attend_batched(q, k, v, options))
 
 
@@ -129,7 +129,7 @@ def flash_attn_varlen_kvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    k, v = unpacked("kv", kv, 2, varlen=True)
+    k, v = unbind_qkv("kv", kv, 2, varlen=True)
     return options.answer(*attend_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, options))
 
 
@@ -150,7 +150,7 @@ def flash_attn_varlen_qkvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    q, k, v = unpacked("qkv", qkv, 3, varlen=True)
+    q, k, v = unbind_qkv("qkv", qkv, 3, varlen=True)
     return options.answer(*attend_varlen(q, k, v, cu_seqlens, cu_seqlens, options))
 
 
@@ -180,7 +180,7 @@ def flash_attn_with_kvcache(
     if new is not None and cache_seqlens is None:
         raise ValueError("k and v are written after the filled slots, so pass cache_seqlens with them.")
     if rotary is not None and new is None:
-        raise ValueError("rotary_cos and rotary_sin turn the new keys, so pass k and v with them.")
+        raise ValueError("rotary_cos and rotary_sin rotate the new keys, so pass k and v with them.")
     return decode(
         q,
         _cache(q, k_cache, v_cache, cache_batch_idx, block_table),
@@ -188,7 +188,7 @@ def flash_attn_with_kvcache(
         starts=cache_leftpad,
         new=new,
         rotary=None if rotary is None else Rotary(*rotary, bool(rotary_interleaved)),
-        window=Reach.of(causal, window_size).window(),
+        window=Window.of(causal, window_size).for_decode(),
         scale=softmax_scale,
         softcap=softcap or None,
         alibi_slopes=alibi_slopes,

@@ -1,4 +1,4 @@
-"""ring-flash-attn's Llama 3 functions: packed sequences, cut into one equal stretch for each rank.
+"""ring-flash-attn's Llama 3 functions: packed sequences, cut into one equal chunk for each rank.
 
 `heads_k_stride` bounds the memory of that library's all-gather. A ring needs no bound, so it is not read.
 """
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ringflash.checks import whole_number
-from ringflash.compat.options import Lengths, Options, as_one_row, lengths_of, uncompiled, unpacked
+from ringflash.compat.options import Lengths, Options, as_one_row, lengths_of, unbind_qkv, uncompiled
 from ringflash.compat.sharded import attend_on, ring_of
 from ringflash.distributed.signatures import MessageTag, differences, signature_of
 from ringflash.ring import Layout, Ring, RingMismatchError
@@ -85,7 +85,7 @@ def llama3_flash_attn_varlen_kvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
     )
-    k, v = unpacked("kv", kv, 2, varlen=True)
+    k, v = unbind_qkv("kv", kv, 2, varlen=True)
     return _attend(q, k, v, cu_seqlens_k, local_k_slice, group, options)
 
 
@@ -110,7 +110,7 @@ def llama3_flash_attn_varlen_qkvpacked_func(
     options = Options(
         dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
     )
-    q, k, v = unpacked("qkv", qkv, 3, varlen=True)
+    q, k, v = unbind_qkv("qkv", qkv, 3, varlen=True)
     return _attend(q, k, v, cu_seqlens_k, local_k_slice, group, options)
 
 
@@ -118,19 +118,17 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, keys: slice, group: Any, options: Options
 ) -> Any:
     row = as_one_row(q, k, v)
-    out, lse = attend_on(*_pieced_together(group, offsets, keys, len(q)), *row, options)
+    out, lse = attend_on(*_gathered_layout(group, offsets, keys, len(q)), *row, options)
     return options.answer(out[0], lse[0])
 
 
 @uncompiled
-def _pieced_together(group: Any, offsets: Tensor, keys: slice, tokens: int) -> tuple[Layout, Lengths]:
-    """A rank is told only of its own sequences, so in every call the hosts exchange where theirs start."""
+def _gathered_layout(group: Any, offsets: Tensor, keys: slice, tokens: int) -> tuple[Layout, Lengths]:
+    """A rank knows only its own sequences' offsets, so every call all-gathers them between the hosts."""
     if not isinstance(keys, slice):
         raise TypeError(f"local_k_slice must be a slice, not {keys!r}.")
-    ring, starts = (
-        ring_of(group),
-        accumulate(lengths_of("cu_seqlens_k", offsets, None)[:-1], initial=int(keys.start or 0)),
-    )
+    ring = ring_of(group)
+    starts = accumulate(lengths_of("cu_seqlens_k", offsets, None)[:-1], initial=int(keys.start or 0))
     everyone = ring.comm.gather_values([tokens, *starts], MessageTag.of("say where its sequences start"))
     if sentences := differences({rank: signature_of(tokens=theirs[0]) for rank, theirs in everyone.items()}):
         raise RingMismatchError(f"{sentences[0]} Every rank must hold as many.")

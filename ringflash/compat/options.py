@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
-    """`torch.compiler.disable`, but only once something compiles: it takes a second to import."""
+    """`torch.compiler.disable`, but only while compiling, since it takes a second to import."""
 
     def call(*arguments: Any) -> T:
         return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
@@ -24,22 +24,22 @@ def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-class Reach(NamedTuple):
+class Window(NamedTuple):
     """How many positions a query sees before its own, and after. None is no limit."""
 
     before: int | None
     after: int | None
 
     @staticmethod
-    def of(causal: bool, window_size: Sequence[int]) -> "Reach":
+    def of(causal: bool, window_size: Sequence[int]) -> "Window":
         if not isinstance(window_size, tuple | list) or len(window_size) != 2:
             raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}.")
         left, right = (whole_number("A side of window_size", side, least=-1) for side in window_size)
-        return Reach(None if left < 0 else left, 0 if causal else None if right < 0 else right)
+        return Window(None if left < 0 else left, 0 if causal else None if right < 0 else right)
 
     @property
     def is_plain(self) -> bool:
-        """Whether `causal` and `window` can say it."""
+        """Whether `attention`'s options `causal` and `window` can express it."""
         return self.after in (0, self.before)
 
     def plain(self) -> dict[str, Any]:
@@ -49,13 +49,13 @@ class Reach(NamedTuple):
         """`attention`'s mask options for one sequence a row."""
         return self.plain() if self.is_plain else {"spans": packed_spans((queries,), (keys,), queries, self)}
 
-    def window(self) -> tuple[int | None, int | None] | None:
-        """`decode`'s window."""
+    def for_decode(self) -> tuple[int | None, int | None] | None:
+        """The same as `decode`'s option `window`."""
         before, after = (None if side is None else side + 1 for side in self)
         return None if self == (None, None) else (before, after)
 
     def bounds(self, own: Tensor, first: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
-        """The spans of queries that stand at `own`, among the keys from `first` to `end`."""
+        """The spans of queries at the key positions `own`, among the keys from `first` to `end`."""
         lo = first if self.before is None else own - min(self.before, 2**40)
         hi = end if self.after is None else own + min(self.after, 2**40) + 1
         lo, hi = torch.broadcast_tensors(lo.clamp(first, end), hi.clamp(first, end), own)[:2]
@@ -75,15 +75,15 @@ class Options(NamedTuple):
     return_attn_probs: bool
 
     @property
-    def reach(self) -> Reach:
-        return Reach.of(self.causal, self.window_size)
+    def window(self) -> Window:
+        return Window.of(self.causal, self.window_size)
 
     def params(self) -> dict[str, Any]:
-        """What `attention` and `decode` both take, but for the mask and ALiBi."""
+        """The options that `attention` and `decode` both take, except the mask and ALiBi."""
         return {"scale": self.softmax_scale, "softcap": self.softcap or None}
 
     def keywords(self) -> dict[str, Any]:
-        """`attention`'s options, but for the mask."""
+        """`attention`'s options, except the mask."""
         training = {"dropout": self.dropout_p, "deterministic": bool(self.deterministic)}
         return {**self.params(), **training, "alibi_slopes": self.alibi_slopes, "return_lse": True}
 
@@ -93,13 +93,13 @@ class Options(NamedTuple):
 
 @uncompiled
 @functools.lru_cache(maxsize=32)  # Plans are cached by the object, so every layer must get the same one.
-def packed_spans(query_lengths: Lengths, key_lengths: Lengths, queries: int, reach: Reach) -> Spans:
-    """Sequences laid end to end, each with its last query at its last key. Later queries see nothing."""
+def packed_spans(query_lengths: Lengths, key_lengths: Lengths, queries: int, window: Window) -> Spans:
+    """The mask of packed sequences, each aligned at the bottom right. Padding queries see nothing."""
     counts = torch.tensor([*query_lengths, queries - sum(query_lengths)], device="cpu")
     sizes = torch.tensor([*key_lengths, 0], device="cpu")
     ends = sizes.cumsum(0)
     first, end, shift = (x.repeat_interleave(counts) for x in (ends - sizes, ends, ends - counts.cumsum(0)))
-    return Spans(*reach.bounds(torch.arange(queries, device="cpu") + shift, first, end))
+    return Spans(*window.bounds(torch.arange(queries, device="cpu") + shift, first, end))
 
 
 def lengths_of(name: str, offsets: Any, tokens: int | None) -> Lengths:
@@ -117,7 +117,7 @@ def lengths_of(name: str, offsets: Any, tokens: int | None) -> Lengths:
     return lengths
 
 
-def unpacked(name: str, x: Any, parts: int, varlen: bool = False) -> tuple[Tensor, ...]:
+def unbind_qkv(name: str, x: Any, parts: int, varlen: bool = False) -> tuple[Tensor, ...]:
     """q, k and v, or k and v, as views of one tensor."""
     check_shape(name, x, *(["tokens"] if varlen else ["batch", "tokens"]), parts, "heads", "dim")
     return x.unbind(-3)

@@ -1,6 +1,6 @@
 """ring-flash-attn's functions, with its names, parameters and defaults.
 
-They take this rank's shards. Masks and ALiBi go by the tokens' places in the whole sequence.
+They take this rank's shards. Masks and ALiBi use the tokens' positions in the whole sequence.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringflash.compat.options import Options, unpacked
+from ringflash.compat.options import Options, unbind_qkv
 from ringflash.compat.sharded import attend_sharded, attend_sharded_varlen
 
 Function = Callable[..., Any]
@@ -50,7 +50,7 @@ def _batched(name: str, strategy: str) -> list[Function]:
         options = Options(
             dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
         )
-        k, v = unpacked("kv", kv, 2)
+        k, v = unbind_qkv("kv", kv, 2)
         return attend_sharded(q, k, v, strategy, group, options)
 
     def qkvpacked_func(
@@ -68,7 +68,7 @@ def _batched(name: str, strategy: str) -> list[Function]:
         options = Options(
             dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
         )
-        q, k, v = unpacked("qkv", qkv, 3)
+        q, k, v = unbind_qkv("qkv", qkv, 3)
         return attend_sharded(q, k, v, strategy, group, options)
 
     return _named(name, func, kvpacked_func, qkvpacked_func)
@@ -114,7 +114,7 @@ def _varlen(name: str, strategy: str) -> list[Function]:
         options = Options(
             dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
         )
-        k, v = unpacked("kv", kv, 2, varlen=True)
+        k, v = unbind_qkv("kv", kv, 2, varlen=True)
         return attend_sharded_varlen(q, k, v, cu_seqlens, strategy, group, options)
 
     def qkvpacked_func(
@@ -134,7 +134,7 @@ def _varlen(name: str, strategy: str) -> list[Function]:
         options = Options(
             dropout_p, softmax_scale, causal, window_size, 0.0, alibi_slopes, deterministic, return_attn_probs
         )
-        q, k, v = unpacked("qkv", qkv, 3, varlen=True)
+        q, k, v = unbind_qkv("qkv", qkv, 3, varlen=True)
         return attend_sharded_varlen(q, k, v, cu_seqlens, strategy, group, options)
 
     return _named(name, func, kvpacked_func, qkvpacked_func)

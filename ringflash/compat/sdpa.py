@@ -51,7 +51,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
 
 
 def _is_plain(x: object) -> bool:
-    """Subclasses, such as DTensor and PyTorch's causal biases, have their own ideas of attention."""
+    """Subclasses, such as DTensor and PyTorch's causal biases, override attention, so they go to PyTorch."""
     exact = type(x) in (Tensor, torch.nn.Parameter)
     return exact and isinstance(x, Tensor) and not (x.is_nested or x.is_meta)
 
@@ -68,7 +68,7 @@ def _unmasked(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, sca
 
 
 def _as_spans(mask: Tensor, query: Tensor, keys: int) -> Spans | None:
-    """The mask as spans, if it is such and the host can look at it."""
+    """The mask as spans, if it has that form and the host can read it now."""
     if torch.compiler.is_compiling() or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     shape = (*query.shape[:-1], keys)

@@ -39,11 +39,11 @@ def attend_sharded_varlen(
 
 
 def attend_on(layout: Layout, documents: Lengths, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    reach = options.reach
+    window = options.window
     mask = (
-        reach.plain()
-        if reach.is_plain
-        else {"spans": packed_spans(documents, documents, layout.tokens, reach)}
+        window.plain()
+        if window.is_plain
+        else {"spans": packed_spans(documents, documents, layout.tokens, window)}
     )
     return attention(q, k, v, layout=layout, **mask, **options.keywords())
 

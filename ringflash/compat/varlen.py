@@ -10,7 +10,7 @@ from torch import Tensor
 from ringflash.compat.options import (
     Lengths,
     Options,
-    Reach,
+    Window,
     as_one_row,
     check_shape,
     lengths_of,
@@ -18,7 +18,7 @@ from ringflash.compat.options import (
     uncompiled,
 )
 from ringflash.decode import Cache
-from ringflash.decode.packed import decode_groups, groups_of
+from ringflash.decode.varlen import decode_groups, groups_of
 from ringflash.functional import attention
 from ringflash.masks.spans import Spans
 
@@ -28,17 +28,17 @@ def attend_varlen(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as (heads, tokens)."""
     row: Any = as_one_row(q, k, v)
-    reach, slopes = options.reach, options.alibi_slopes
+    window, slopes = options.window, options.alibi_slopes
     shared_slopes = getattr(slopes, "ndim", 1) == 1
-    as_documents = reach.is_plain and shared_slopes and len(q) == len(k)
+    as_documents = window.is_plain and shared_slopes and len(q) == len(k)
     mask: dict[str, Any]
     if as_documents and query_offsets is key_offsets and torch.compiler.is_compiling():
-        mask = {**reach.plain(), "documents": _traced_lengths(query_offsets)}
+        mask = {**window.plain(), "documents": _traced_lengths(query_offsets)}
     else:
         queries, keys = _lengths(query_offsets, key_offsets, len(q), len(k))
         if slopes is not None and not (shared_slopes and queries == keys and len(q) == len(k)):
-            return _attend_padded(q, k, v, _padding(queries, keys, reach, q.device), options)
-        mask = {"spans": packed_spans(queries, keys, len(q), reach)}
+            return _attend_padded(q, k, v, _padding(queries, keys, window, q.device), options)
+        mask = {"spans": packed_spans(queries, keys, len(q), window)}
     out, lse = attention(*row, **mask | options.keywords())
     return out[0], lse[0]
 
@@ -60,7 +60,7 @@ def attend_paged(
     lse = q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.float32)
     for tokens, some_out, some_lse in decode_groups(
         q, cache, key_offsets.to(q.device).diff(), groups_of(queries, keys), options.alibi_slopes,
-        window=options.reach.window(), **options.params(),
+        window=options.window.for_decode(), **options.params(),
     ):  # fmt: skip
         out[tokens], lse[:, tokens] = some_out, some_lse.transpose(0, 1).flatten(1)
     return out, lse
@@ -93,12 +93,12 @@ class _Padding(NamedTuple):
 
 @uncompiled
 @functools.lru_cache(maxsize=4)
-def _padding(queries: Lengths, keys: Lengths, reach: Reach, device: torch.device) -> _Padding:
+def _padding(queries: Lengths, keys: Lengths, window: Window, device: torch.device) -> _Padding:
     with torch.inference_mode(False), torch.device("cpu"):
         widths = max(queries, default=0), max(keys, default=0)
         pads = [w - torch.tensor(n).long()[:, None] for w, n in zip(widths, (queries, keys), strict=True)]
         real = [torch.arange(width) >= pad for width, pad in zip(widths, pads, strict=True)]
-        lo, hi = reach.bounds(
+        lo, hi = window.bounds(
             torch.arange(widths[1] - widths[0], widths[1]), pads[1], torch.tensor(widths[1])
         )
         spans = Spans(lo, torch.where(real[0], hi, lo))
@@ -108,7 +108,7 @@ def _padding(queries: Lengths, keys: Lengths, reach: Reach, device: torch.device
 def _attend_padded(
     q: Tensor, k: Tensor, v: Tensor, padding: _Padding, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """ALiBi's slopes and distances go by the row, so sequences that differ in those need a row each."""
+    """One batch row for each sequence, since `attention` has one set of ALiBi slopes and offsets a row."""
 
     def padded(x: Tensor, real: Tensor) -> Tensor:
         return x.new_zeros(*real.shape, *x.shape[1:]).masked_scatter(real[:, :, None, None], x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringflash.checks import checked_softcap, flag, real_number, whole_number
-from ringflash.decode.step import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, Step
+from ringflash.decode.contract import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, DecodeArgs
 from ringflash.kernels.contract import DTYPES
 
 INTEGERS = (torch.int32, torch.int64)
@@ -41,7 +41,7 @@ class Rotary(NamedTuple):
     """Pair dims 0 and 1, as GPT-J does. Otherwise the two halves are paired, as in Llama."""
 
 
-def checked_step(
+def checked_args(
     q: Tensor,
     cache: Cache,
     lengths: Tensor | int | None = None,
@@ -58,7 +58,7 @@ def checked_step(
     sinks: Tensor | None = None,
     splits: int | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Step:
+) -> DecodeArgs:
     """`decode`'s arguments, as the back ends take them."""
     q = _autocast(_tensor("q", q, q, DTYPES, ("batch", "queries", "heads", "dim")), cache)
     batch, queries, heads, dim = q.shape
@@ -67,18 +67,18 @@ def checked_step(
     if capacity > MAX_SLOTS:
         raise ValueError(f"A row of the cache has {capacity} slots, but may have {MAX_SLOTS} at most.")
     if rotary is not None and (new is None or positions is not None):
-        raise ValueError("rotary turns new keys by their slots: pass it with new, and without positions.")
+        raise ValueError("rotary rotates the new keys by slot number, so it needs new and no positions.")
     softcap = checked_softcap(softcap)
     if splits is not None and whole_number("splits", splits, least=1) > MAX_SPLITS:
         raise ValueError(f"splits must be at most {MAX_SPLITS}, not {splits}.")
     if out_dtype not in (None, *DTYPES):
         raise TypeError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype}.")
-    before, after = _reach(window)
+    before, after = _window_sides(window)
     fields: tuple[Any, ...] = (
         q,
         *cache,
         *_checked_lengths(lengths, capacity, q),
-        _spread("starts", starts, q, INTEGERS, (batch,)),
+        _broadcast("starts", starts, q, INTEGERS, (batch,)),
         *_checked_new(new, cache, q),
         *_checked_rotary(rotary, q),
         *_checked_positions(positions, q, (batch, queries), (batch, capacity)),
@@ -87,27 +87,27 @@ def checked_step(
         causal or window is not None,
         dim**-0.5 if scale is None else real_number("scale", scale),
         softcap,
-        _spread("alibi_slopes", alibi_slopes, q, DTYPES, (batch, heads)),
+        _broadcast("alibi_slopes", alibi_slopes, q, DTYPES, (batch, heads)),
         None if sinks is None else _tensor("sinks", sinks, q, DTYPES, (heads,)),
         splits,
         out_dtype or q.dtype,
     )
-    step = Step(*fields)
-    if step.lengths is None:
-        check_fits(step, step.length)
-    return step
+    args = DecodeArgs(*fields)
+    if args.lengths is None:
+        check_fits(args, args.length)
+    return args
 
 
-def check_fits(step: Step, length: int) -> None:
+def check_fits(args: DecodeArgs, length: int) -> None:
     """Raise if a row of this length reaches past its cache or the rotary table."""
-    if not 0 <= length <= step.capacity - step.added:
+    if not 0 <= length <= args.capacity - args.n_new:
         raise ValueError(
-            f"A row of {length} tokens and {step.added} new ones does not fit the cache's "
-            f"{step.capacity} slots. Pass the number of filled slots, and a cache with room for the rest."
+            f"A row of {length} tokens and {args.n_new} new ones does not fit the cache's "
+            f"{args.capacity} slots. Pass the number of filled slots, and a cache with room for the rest."
         )
-    if step.cos is not None and length + step.turns > len(step.cos):
+    if args.cos is not None and length + args.rotary_rows > len(args.cos):
         raise ValueError(
-            f"Position {length + step.turns - 1} is past the rotary table's {len(step.cos)} rows. "
+            f"Position {length + args.rotary_rows - 1} is past the rotary table's {len(args.cos)} rows. "
             "Pass a table as long as the cache."
         )
 
@@ -129,10 +129,10 @@ def _tensor(
     return x
 
 
-def _spread(
+def _broadcast(
     name: str, x: Any, q: Tensor, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]
 ) -> Tensor | None:
-    """An optional tensor whose first size may be left out, when all rows are alike."""
+    """An optional tensor of this shape. If it lacks the first dimension, it is expanded along it."""
     if isinstance(x, Tensor) and x.ndim == len(shape) - 1:
         return _tensor(name, x, q, dtypes, shape[1:]).expand(shape)
     return None if x is None else _tensor(name, x, q, dtypes, shape)
@@ -145,7 +145,7 @@ def _pair(name: str, pair: Any) -> tuple[Any, Any]:
 
 
 def _autocast(x: Any, cache: Cache) -> Tensor:
-    """Under autocast, what meets the cache takes its dtype: casting the cache would copy it."""
+    """Under autocast, cast `x` to the cache's dtype, since casting the cache would copy it."""
     dtype = getattr(getattr(cache, "keys", None), "dtype", None)
     mixed = isinstance(x, Tensor) and x.dtype != dtype and x.dtype in DTYPES and dtype in DTYPES
     return x.to(dtype) if mixed and torch.is_autocast_enabled(x.device.type) else x
@@ -170,8 +170,8 @@ def _checked_cache(cache: Cache, q: Tensor) -> Cache:
         raise ValueError(
             f"The cache is {keys.dtype}. One of {FP8} needs key_scale and value_scale; no other takes them."
         )
-    key_scale = _spread("key_scale", scales[0], q, (torch.float32,), (keys.shape[2],))
-    value_scale = _spread("value_scale", scales[1], q, (torch.float32,), (keys.shape[2],))
+    key_scale = _broadcast("key_scale", scales[0], q, (torch.float32,), (keys.shape[2],))
+    value_scale = _broadcast("value_scale", scales[1], q, (torch.float32,), (keys.shape[2],))
     return Cache(keys, values, table, key_scale, value_scale)
 
 
@@ -180,7 +180,7 @@ def _checked_lengths(lengths: Any, capacity: int, q: Tensor) -> tuple[Tensor | N
         return None, capacity
     if isinstance(lengths, int | numbers.Integral):
         return None, whole_number("lengths", lengths)
-    return _spread("lengths", lengths, q, INTEGERS, (q.shape[0],)), 0
+    return _broadcast("lengths", lengths, q, INTEGERS, (q.shape[0],)), 0
 
 
 def _checked_new(new: Any, cache: Cache, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -219,12 +219,12 @@ def _checked_positions(
     if of_queries is None or of_keys is None:
         raise TypeError("positions must hold both the queries' and the slots', but one of them is None.")
     return (
-        _spread("The queries' positions", of_queries, q, INTEGERS, query_shape),
-        _spread("The slots' positions", of_keys, q, INTEGERS, key_shape),
+        _broadcast("The queries' positions", of_queries, q, INTEGERS, query_shape),
+        _broadcast("The slots' positions", of_keys, q, INTEGERS, key_shape),
     )
 
 
-def _reach(window: Window) -> tuple[int, int]:
+def _window_sides(window: Window) -> tuple[int, int]:
     """How many positions a query sees before its own, and after."""
     sides = _pair("window", window) if isinstance(window, tuple | list) else (window, window)
     before, after = (

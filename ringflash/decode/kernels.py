@@ -1,18 +1,18 @@
-"""The Triton kernels of decoding: attend to a share of one key head's cache, then merge the shares.
+"""Split-KV decoding in Triton: `attend` takes one split of a KV head's cache, and `merge` combines them.
 
-The query heads that share a key head, times the few new tokens, are the rows of one tile, so each
-key is read once.
+A tile's rows are the few queries of all the query heads that share a KV head, so each key is read once.
+`S` is the `KernelConfig`.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ringflash.decode import step
-from ringflash.decode.memory import Row, append, item, items, load_rotated, load_tile, locate
+from ringflash.decode import contract
+from ringflash.decode.kv_cache import CacheRow, append, item, items, load_rotated, load_tile, locate
 from ringflash.kernels.common.score_mod import LOG2_E
 
-UNBOUNDED = tl.constexpr(step.UNBOUNDED)
+UNBOUNDED = tl.constexpr(contract.UNBOUNDED)
 
 
 @triton.jit
@@ -33,24 +33,24 @@ def _low_byte(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weigh(p: tl.tensor, v: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def _add_pv(p: tl.tensor, v: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return tl.dot(p, v.to(p.dtype), acc, input_precision="ieee")
 
 
 @triton.jit
-def _share(
+def _split_range(
     first: tl.tensor, last: tl.tensor, split: tl.tensor, splits: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One of `splits` nearly equal parts of a range of slots, cut between tiles."""
+    """One of `splits` nearly equal parts of a range of slots, cut at tile boundaries."""
     origin = first // TILE * TILE
     size = tl.cdiv(tl.cdiv(tl.maximum(last - origin, 0), TILE), splits) * TILE
     return tl.maximum(origin + split * size, first), tl.minimum(origin + (split + 1) * size, last)
 
 
-_SIZES = ["length", "added", "queries", "capacity", "pages", "rotary_positions", "table_row_stride"]
+_SIZES = ["length", "n_new", "queries", "capacity", "pages", "rotary_positions", "table_row_stride"]
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "before", "after", "turn", "key_heads"])
+@triton.jit(do_not_specialize=[*_SIZES, "before", "after", "rotary_stride", "key_heads"])
 def attend(
     q: tl.tuple,
     keys: tl.tuple,
@@ -67,7 +67,7 @@ def attend(
     starts: tl.tuple,
     positions: tl.tuple,
     length: tl.tensor,
-    added: tl.tensor,
+    n_new: tl.tensor,
     queries: tl.tensor,
     key_heads: tl.tensor,
     capacity: tl.tensor,
@@ -75,7 +75,7 @@ def attend(
     rotary_positions: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
-    turn: tl.tensor,
+    rotary_stride: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     slopes: tl.tuple,
@@ -86,7 +86,7 @@ def attend(
     split_lse: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """One tile of query rows against one split of the keys, after writing the new ones in it."""
+    """One tile of query rows against one split of the keys, after appending the new keys of that split."""
     row_tiles = tl.cdiv(queries * S.group, S.row_tile)
     first_row = tl.program_id(0) % row_tiles * S.row_tile
     key_head = tl.program_id(0) // row_tiles % key_heads
@@ -95,16 +95,16 @@ def attend(
     rows = first_row + tl.arange(0, S.row_tile)
     token, head = rows // S.group, key_head * S.group + rows % S.group
     real = token < queries
-    if S.chained:
+    if S.pdl:
         gdc_wait()
 
     # The slots that any of these rows sees, and this program's part of them.
     if lengths is not None:
         length = tl.minimum(tl.maximum(item(lengths, batch), -1), UNBOUNDED).to(tl.int32)
-    sound = (length >= 0) & (length + added <= capacity)
+    valid = (length >= 0) & (length + n_new <= capacity)
     if rotary is not None:
-        sound &= length + tl.maximum(added, 1 + (queries - 1) * turn) <= rotary_positions
-    length, end = tl.where(sound, length, 0), tl.where(sound, length + added, 0)
+        valid &= length + tl.maximum(n_new, 1 + (queries - 1) * rotary_stride) <= rotary_positions
+    length, end = tl.where(valid, length, 0), tl.where(valid, length + n_new, 0)
     first, last = tl.zeros_like(end), end
     if starts is not None:
         first = tl.minimum(tl.maximum(item(starts, batch), 0), end).to(tl.int32)
@@ -114,15 +114,15 @@ def attend(
         last = tl.minimum(last, end - queries + (first_row + S.row_tile - 1) // S.group + after + 1)
     else:
         position = items(positions[0], batch, token, real).to(tl.int32)
-    first, last = _share(first, last, split, splits, S.slot_tile)
+    first, last = _split_range(first, last, split, splits, S.slot_tile)
 
     if table is not None:
         table += batch * table_row_stride
-    row = Row(batch, key_head, table, table_stride, pages, length, rotary_positions)
-    x = load_rotated(q, row, token, head, real, rotary, length + token * turn, S)
+    row = CacheRow(batch, key_head, table, table_stride, pages, length, rotary_positions)
+    x = load_rotated(q, row, token, head, real, rotary, length + token * rotary_stride, S)
     if new is not None:
-        # Each program writes what it will read, so none waits for another. The first and the last
-        # also write what a mask hides from all.
+        # Each program writes what it will read, so none waits for another. The first and last splits
+        # also write the new keys that no query sees.
         low = tl.where(split == 0, length, tl.maximum(length, tl.minimum(first, last)))
         high = tl.where(split == splits - 1, end, last)
         append(keys, values, key_scale, value_scale, new, rotary, row, low, high, S)
@@ -148,12 +148,12 @@ def attend(
     for tile in range(first // S.slot_tile, (last + S.slot_tile - 1) // S.slot_tile):
         slots = tile * S.slot_tile + tl.arange(0, S.slot_tile)
         wanted = (slots >= first) & (slots < last)
-        page, place, exists = locate(row, slots, wanted, S)
-        k = load_tile(keys, row, page, place, wanted, S.key_dim, S.key_tile)
+        page, in_page, exists = locate(row, slots, wanted, S)
+        k = load_tile(keys, row, page, in_page, wanted, S.key_dim, S.key_tile)
         if value_pairs is None:
-            v = load_tile(values, row, page, place, wanted, S.value_dim, width)
+            v = load_tile(values, row, page, in_page, wanted, S.value_dim, width)
         else:
-            v = load_tile(value_pairs, row, page, place, wanted, S.value_dim // 2, width)
+            v = load_tile(value_pairs, row, page, in_page, wanted, S.value_dim // 2, width)
         if table is not None:
             missing |= wanted & ~exists
         scores = tl.dot(x, tl.trans(k.to(x.dtype)), input_precision="ieee") * row_scale[:, None]
@@ -174,17 +174,17 @@ def attend(
         m, total = new_m, total * decay + tl.sum(p, 1)
         p = p.to(x.dtype)
         if value_pairs is not None:
-            odd_acc = _weigh(p, _low_byte(v >> 8), odd_acc * decay[:, None])
+            odd_acc = _add_pv(p, _low_byte(v >> 8), odd_acc * decay[:, None])
             v = _low_byte(v)
-        acc = _weigh(p, v, acc * decay[:, None])
+        acc = _add_pv(p, v, acc * decay[:, None])
 
     if value_pairs is not None:
         acc = tl.interleave(acc, odd_acc)
-    if S.chained:
+    if S.pdl:
         gdc_launch_dependents()
     if table is not None:
-        sound &= tl.max(missing.to(tl.int32)) == 0
-    total = tl.where(sound, tl.where(total == 0, 1.0, total), float("nan"))
+        valid &= tl.max(missing.to(tl.int32)) == 0
+    total = tl.where(valid, tl.where(total == 0, 1.0, total), float("nan"))
     acc /= total[:, None]
     if value_scale is not None:
         acc *= item(value_scale, key_head)
@@ -215,14 +215,14 @@ def merge(
     DIM: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Some dims of one output vector, from all its splits in one round of loads."""
+    """A program merges DIM_TILE dims of one output vector, and loads all their splits at once."""
     vector = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * DIM_TILE + tl.arange(0, DIM_TILE)
     parts = vector * splits + tl.arange(0, SPLIT_TILE)
     real = tl.arange(0, SPLIT_TILE) < splits
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
     logs = tl.load(split_lse + parts, real, other=float("-inf"))
@@ -235,5 +235,5 @@ def merge(
     total = tl.where(total == 0, 1.0, total)
     tl.store(out + vector * DIM + dims, tl.sum(outs * weights[:, None], 0) / total, dims < DIM)
     batch, token, head = vector // heads // queries, vector // heads % queries, vector % heads
-    place = (batch * heads + head) * queries + token
-    tl.store(lse + place, m + tl.log(total), tl.program_id(1) == 0)
+    lse_at = (batch * heads + head) * queries + token
+    tl.store(lse + lse_at, m + tl.log(total), tl.program_id(1) == 0)

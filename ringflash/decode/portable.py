@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from ringflash.decode import kernels
-from ringflash.decode.memory import Shape
-from ringflash.decode.step import FP8, MAX_SPLITS, Step
+from ringflash.decode.contract import FP8, MAX_SPLITS, DecodeArgs
+from ringflash.decode.kv_cache import KernelConfig
 from ringflash.kernels import tuning
 from ringflash.kernels.common.operands import tile_width
 from ringflash.kernels.common.target import current_target
 
 
 class Tiles(NamedTuple):
-    """How the attending kernel is cut."""
+    """The tuned parameters of `kernels.attend`."""
 
     slots: int  # Keys per iteration.
     warps: int
     stages: int
-    residents: int  # Programs to start per multiprocessor.
+    programs_per_sm: int  # Programs to start per multiprocessor.
 
 
 # For heads of 128 dims, by query rows per tile and bytes per cached number. Measured on an H200.
@@ -33,7 +33,7 @@ _TILES = {
     (64, 2): Tiles(64, 4, 3, 2),
     (16, 4): Tiles(32, 4, 2, 2),
 }
-# Where scaling those to another head size is much slower: by that size, then as above.
+# Head sizes for which scaling those tiles is much slower. The key is that size, then as above.
 _OTHER_TILES = {(64, 16, 1): Tiles(64, 1, 3, 8), (256, 16, 1): Tiles(32, 2, 3, 4)}
 _PAGED_TILES = _OTHER_TILES | {(64, 16, 2): Tiles(128, 2, 2, 4)}
 _LEAST_TILES = 2  # in a split
@@ -57,75 +57,75 @@ def built_in(q: Tensor, keys: Tensor, values: Tensor, paged: bool = False) -> Ti
     return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
 
 
-def run(step: Step) -> tuple[Tensor, Tensor]:
+def run(args: DecodeArgs) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
-    with torch.cuda.device_of(step.q):
-        tuned = tuning.choice(key_of(*step[:3]), step.q.device)
-        tiles = Tiles(*tuned) if tuned else built_in(*step[:3], paged=step.table is not None)
-        shape = _shape(step, tiles)
-        programs = len(step.q) * step.keys.shape[2] * _ceil_div(_rows(step.q, step.values), shape.row_tile)
-        most = step.splits or _filling_splits(programs, current_target().processors * tiles.residents)
-        splits = step.splits or max(1, min(most, _longest(step) // (_LEAST_TILES * tiles.slots)))
-        out, lse = step.empty_results()
+    with torch.cuda.device_of(args.q):
+        tuned = tuning.choice(key_of(*args[:3]), args.q.device)
+        tiles = Tiles(*tuned) if tuned else built_in(*args[:3], paged=args.table is not None)
+        config = _config(args, tiles)
+        programs = len(args.q) * args.keys.shape[2] * _ceil_div(_rows(args.q, args.values), config.row_tile)
+        most = args.splits or _filling_splits(programs, current_target().processors * tiles.programs_per_sm)
+        splits = args.splits or max(1, min(most, _longest(args) // (_LEAST_TILES * tiles.slots)))
+        out, lse = args.empty_results()
         parts = (lse, lse) if splits == 1 else tuple(lse.new_empty(x.numel() * splits) for x in (out, lse))
-        _attend(step, shape, tiles, (programs, splits), (out, lse, *parts))
+        _attend(args, config, tiles, (programs, splits), (out, lse, *parts))
         if splits > 1:
-            _merge(shape, splits, most, (*parts, out, lse))
+            _merge(config, splits, most, (*parts, out, lse))
     return out, lse
 
 
 def _attend(
-    step: Step, shape: Shape, tiles: Tiles, grid: tuple[int, int], results: tuple[Tensor, ...]
+    args: DecodeArgs, config: KernelConfig, tiles: Tiles, grid: tuple[int, int], results: tuple[Tensor, ...]
 ) -> None:
-    # Page numbers are fetched as far ahead of the keys as the keys are of their use.
-    stages = 2 * tiles.stages - 1 if shape.page else tiles.stages
+    # Paging adds a dependent load, so the pipeline needs about twice the stages.
+    stages = 2 * tiles.stages - 1 if config.page else tiles.stages
     kernels.attend[grid](
-        _strided(step.q), _strided(step.keys), _strided(step.values), _strided(_in_pairs(step.values)),
-        _strided(step.key_scale), _strided(step.value_scale),
-        _pair(step.new_keys, step.new_values), _pair(step.cos, step.sin),
-        step.table, *((0, 0) if step.table is None else step.table.stride()),
-        _strided(step.lengths), _strided(step.starts), _pair(step.query_positions, step.key_positions),
-        step.length, step.added, step.q.shape[1], step.keys.shape[2], step.capacity, len(step.keys),
-        0 if step.cos is None else len(step.cos),
-        step.before, step.after, int(step.consecutive),
-        step.scale, step.softcap, _strided(step.slopes), _strided(step.sinks),
-        *results, shape, num_warps=tiles.warps, num_stages=stages, **_options(shape),
+        _strided(args.q), _strided(args.keys), _strided(args.values), _strided(_in_pairs(args.values)),
+        _strided(args.key_scale), _strided(args.value_scale),
+        _pair(args.new_keys, args.new_values), _pair(args.cos, args.sin),
+        args.table, *((0, 0) if args.table is None else args.table.stride()),
+        _strided(args.lengths), _strided(args.starts), _pair(args.query_positions, args.key_positions),
+        args.length, args.n_new, args.q.shape[1], args.keys.shape[2], args.capacity, len(args.keys),
+        0 if args.cos is None else len(args.cos),
+        args.before, args.after, int(args.consecutive),
+        args.scale, args.softcap, _strided(args.slopes), _strided(args.sinks),
+        *results, config, num_warps=tiles.warps, num_stages=stages, **_options(config),
     )  # fmt: skip
 
 
-def _merge(shape: Shape, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
+def _merge(config: KernelConfig, splits: int, most: int, results: tuple[Tensor, ...]) -> None:
     batch, heads, queries = results[-1].shape
-    split_tile = tile_width(most)  # Not of `splits`: a new length must not compile a new kernel.
-    dim_tile = min(shape.value_tile, max(8, _MERGED_AT_ONCE // split_tile))
-    kernels.merge[batch * heads * queries, _ceil_div(shape.value_dim, dim_tile)](
-        *results, splits, queries, heads, shape.value_dim, split_tile, dim_tile, shape.chained,
-        num_warps=1 if split_tile * dim_tile < _MERGED_AT_ONCE else 4, **_options(shape),
+    split_tile = tile_width(most)  # Using `splits` would compile a kernel for each new length.
+    dim_tile = min(config.value_tile, max(8, _MERGED_AT_ONCE // split_tile))
+    kernels.merge[batch * heads * queries, _ceil_div(config.value_dim, dim_tile)](
+        *results, splits, queries, heads, config.value_dim, split_tile, dim_tile, config.pdl,
+        num_warps=1 if split_tile * dim_tile < _MERGED_AT_ONCE else 4, **_options(config),
     )  # fmt: skip
 
 
-def _options(shape: Shape) -> dict[str, bool]:
-    return {"enable_fp_fusion": True, **({"launch_pdl": True} if shape.chained else {})}
+def _options(config: KernelConfig) -> dict[str, bool]:
+    return {"enable_fp_fusion": True, **({"launch_pdl": True} if config.pdl else {})}
 
 
-def _shape(step: Step, tiles: Tiles) -> Shape:
-    _, slots, key_heads, value_dim = step.values.shape
-    return Shape(
-        group=step.q.shape[2] // key_heads,
-        key_dim=step.q.shape[3],
+def _config(args: DecodeArgs, tiles: Tiles) -> KernelConfig:
+    _, slots, key_heads, value_dim = args.values.shape
+    return KernelConfig(
+        group=args.q.shape[2] // key_heads,
+        key_dim=args.q.shape[3],
         value_dim=value_dim,
-        page=0 if step.table is None or step.table.shape[1] == 1 else slots,
-        rotary_dim=0 if step.cos is None else 2 * step.cos.shape[1],
-        interleaved=step.interleaved,
-        row_tile=_row_tile(step.q, step.values),
+        page=0 if args.table is None or args.table.shape[1] == 1 else slots,
+        rotary_dim=0 if args.cos is None else 2 * args.cos.shape[1],
+        interleaved=args.interleaved,
+        row_tile=_row_tile(args.q, args.values),
         slot_tile=tiles.slots,
-        key_tile=tile_width(step.q.shape[3]),
+        key_tile=tile_width(args.q.shape[3]),
         value_tile=tile_width(value_dim),
-        chained=current_target().capability >= 90,
+        pdl=current_target().capability >= 90,
     )
 
 
 def _rows(q: Tensor, values: Tensor) -> int:
-    """The query vectors that share a key head."""
+    """The number of query vectors that share a KV head."""
     return q.shape[1] * q.shape[2] // values.shape[2]
 
 
@@ -138,10 +138,10 @@ def _row_tile(q: Tensor, values: Tensor) -> int:
     return min(tile_width(_rows(q, values)), most)
 
 
-def _longest(step: Step) -> int:
+def _longest(args: DecodeArgs) -> int:
     """The most slots that a row reads, as far as the host knows."""
-    filled = step.capacity if step.lengths is not None else step.length + step.added
-    return min(filled, step.before + step.after + step.q.shape[1])
+    filled = args.capacity if args.lengths is not None else args.length + args.n_new
+    return min(filled, args.before + args.after + args.q.shape[1])
 
 
 @functools.lru_cache(maxsize=1024)

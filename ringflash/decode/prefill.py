@@ -1,4 +1,4 @@
-"""Many queries against a cache. That is bound by arithmetic, so the training kernels run it."""
+"""Many queries against a cache. That is compute-bound, so the training kernels run it."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ringflash.decode import eager
-from ringflash.decode.step import FP8, Step
+from ringflash.decode.contract import FP8, DecodeArgs
 from ringflash.kernels.choice import choose_backend
 from ringflash.kernels.contract import AttentionParams, Result
 from ringflash.kernels.local import LocalAttention
@@ -18,66 +18,68 @@ from ringflash.masks.spec import MaskSpec
 LEAST_QUERIES = 128  # One tile of the training kernels.
 
 
-def suits(step: Step) -> bool:
-    """Whether the training kernels should run the step. They need its lengths on the host."""
-    if step.q.shape[1] < LEAST_QUERIES or step.key_positions is not None or step.splits is not None:
+def applies(args: DecodeArgs) -> bool:
+    """Whether the training kernels should run the call. They need its lengths on the host."""
+    if args.q.shape[1] < LEAST_QUERIES or args.key_positions is not None or args.splits is not None:
         return False
-    return step.out_dtype == step.q.dtype and not (
-        step.q.is_cuda and torch.cuda.is_current_stream_capturing()
+    return args.out_dtype == args.q.dtype and not (
+        args.q.is_cuda and torch.cuda.is_current_stream_capturing()
     )
 
 
-def run(step: Step, backend: str | None) -> tuple[Tensor, Tensor]:
+def run(args: DecodeArgs, backend: str | None) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
-    choose_backend(step.q, step.values, backend)  # A refusal must come before the cache changes.
-    with torch.cuda.device_of(step.q), torch.autocast(step.q.device.type, enabled=False):
-        extents = _extents(step)
-        eager.append(step)
-        q, results, row = eager.rotated_queries(step), [], 0
+    choose_backend(args.q, args.values, backend)  # A refusal must come before the cache changes.
+    with torch.cuda.device_of(args.q), torch.autocast(args.q.device.type, enabled=False):
+        extents = _extents(args)
+        eager.append(args)
+        q, results, row = eager.rotated_queries(args), [], 0
         for slots, alike in itertools.groupby(extents):
             rows = slice(row, row := row + len(list(alike)))
-            results.append(_attend(_rows(step._replace(q=q), rows), slots, backend))
+            results.append(_attend(_rows(args._replace(q=q), rows), slots, backend))
     out, lse = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
     return out, lse
 
 
-def _extents(step: Step) -> list[range | None]:
+def _extents(args: DecodeArgs) -> list[range | None]:
     """The slots that each row's queries see, or None for a row that does not fit its cache."""
-    batch, queries = step.q.shape[:2]
-    starts = [0] * batch if step.starts is None else step.starts.tolist()
+    batch, queries = args.q.shape[:2]
+    starts = [0] * batch if args.starts is None else args.starts.tolist()
     ends = [
-        n + step.added for n in ([step.length] * batch if step.lengths is None else step.lengths.tolist())
+        n + args.n_new for n in ([args.length] * batch if args.lengths is None else args.lengths.tolist())
     ]
     return [
-        range(max(start, end - queries - step.before, 0), end) if 0 <= end - step.added <= step.room else None
+        range(max(start, end - queries - args.before, 0), end)
+        if 0 <= end - args.n_new <= args.max_length
+        else None
         for start, end in zip(starts, ends, strict=True)
     ]
 
 
-def _rows(step: Step, rows: slice) -> Step:
-    """What attending needs, for some rows of the batch."""
-    names = ("q", "slopes", *(("keys", "values") if step.table is None else ("table",)))
-    return step._replace(**{name: x[rows] for name in names if (x := getattr(step, name)) is not None})
+def _rows(args: DecodeArgs, rows: slice) -> DecodeArgs:
+    """The arguments that `_attend` reads, for some rows of the batch."""
+    names = ("q", "slopes", *(("keys", "values") if args.table is None else ("table",)))
+    return args._replace(**{name: x[rows] for name in names if (x := getattr(args, name)) is not None})
 
 
-def _attend(step: Step, slots: range | None, backend: str | None) -> Result:
+def _attend(args: DecodeArgs, slots: range | None, backend: str | None) -> Result:
     if slots is None:
-        return Result(*(x.fill_(math.nan) for x in step.empty_results()))
-    if (step.table is None and step.keys.dtype != FP8) or not slots:
-        k, v = (x[:, slots.start : slots.stop] for x in (step.keys, step.values))
-        return _fold(step, k, v, backend)
-    index = torch.arange(slots.start, slots.stop, device=step.q.device).expand(len(step.q), -1)
-    k, v, missing = eager.read(step, index, index >= 0, step.q.dtype)
-    out, lse = _fold(step, k, v, backend)
+        return Result(*(x.fill_(math.nan) for x in args.empty_results()))
+    if (args.table is None and args.keys.dtype != FP8) or not slots:
+        k, v = (x[:, slots.start : slots.stop] for x in (args.keys, args.values))
+        return _run_kernels(args, k, v, backend)
+    index = torch.arange(slots.start, slots.stop, device=args.q.device).expand(len(args.q), -1)
+    k, v, missing = eager.read(args, index, index >= 0, args.q.dtype)
+    out, lse = _run_kernels(args, k, v, backend)
     lost = missing.any(1)[:, None, None]
     return Result(out.masked_fill_(lost[..., None], math.nan), lse.masked_fill_(lost, math.nan))
 
 
-def _fold(step: Step, k: Tensor, v: Tensor, backend: str | None) -> Result:
-    q = step.q
-    slopes, sinks = (None if x is None else x.float().contiguous() for x in (step.slopes, step.sinks))
-    plan = _plan(q.shape[1], k.shape[1], step.before, step.after, q.device)
-    params = AttentionParams(step.scale, step.softcap, slopes, sinks)
+def _run_kernels(args: DecodeArgs, k: Tensor, v: Tensor, backend: str | None) -> Result:
+    q = args.q
+    slopes, sinks = (None if x is None else x.float().contiguous() for x in (args.slopes, args.sinks))
+    plan = _plan(q.shape[1], k.shape[1], args.before, args.after, q.device)
+    params = AttentionParams(args.scale, args.softcap, slopes, sinks)
     return plan.forward(q, k, v, params, choose_backend(q, v, backend))
 
 

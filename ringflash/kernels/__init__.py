@@ -1,4 +1,4 @@
-"""One block of queries against one block of keys, on three back ends."""
+"""Attention of one block of queries over one KV block, on three back ends."""
 
 from ringflash.kernels.choice import BACKENDS, choose_backend, refusal
 

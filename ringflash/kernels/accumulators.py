@@ -34,7 +34,7 @@ from ringflash.masks.spec import BlockMask
 
 def encode_kv(k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
     """Keys and values as the kernels read them and a ring sends them. Only FP8 changes them."""
-    return (_fp8().pack(k, True), _fp8().pack(v, False)) if params.fp8 else (k, v)
+    return (_fp8().quantize(k, True), _fp8().quantize(v, False)) if params.fp8 else (k, v)
 
 
 class ForwardAccumulator:
@@ -57,7 +57,7 @@ class ForwardAccumulator:
         self._backend, self._params = backend, params
         self._queries = _queries(q, params, positions)
         if params.fp8:
-            self._queries = self._queries._replace(q=_fp8().pack(q, True))
+            self._queries = self._queries._replace(q=_fp8().quantize(q, True))
         lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
         self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
         if early is not None:
@@ -85,7 +85,7 @@ class ForwardAccumulator:
 
     def result(self) -> Result:
         if not self._finished:
-            eager.finish(self._started(), self._params, self._result)
+            eager.finalize(self._started(), self._params, self._result)
         return self._result
 
     def _started(self) -> State:
@@ -115,7 +115,7 @@ class BackwardAccumulator:
     ) -> None:
         self._backend, self._params, self._dout = backend if q.numel() else eager, params, dout
         if params.fp8:  # the gradient is that of what the forward pass computed
-            q = _fp8().unpack(_fp8().pack(q, True), q.shape[3], q.dtype, True)
+            q = _fp8().dequantize(_fp8().quantize(q, True), q.shape[3], q.dtype, True)
         self._queries = _queries(q, params, positions)
         self._stats = self._backend.row_stats(result, dout, dlse)
         self._dq = q.new_zeros(q.shape, dtype=torch.float32)
@@ -133,8 +133,8 @@ class BackwardAccumulator:
         if not (k.numel() and self._dq.numel()):
             return
         if self._params.fp8:
-            k = _fp8().unpack(k, dk.shape[3], self._queries.dtype, True)
-            v = _fp8().unpack(v, dv.shape[3], self._queries.dtype, False)
+            k = _fp8().dequantize(k, dk.shape[3], self._queries.dtype, True)
+            v = _fp8().dequantize(v, dv.shape[3], self._queries.dtype, False)
         for mask in masks:
             stats = self._stats
             if mask.holes is not None:

@@ -29,7 +29,7 @@ class AttentionParams(NamedTuple):
     seed: Tensor | None = None  # one int64 on the device, where there is dropout
     deterministic: bool = False
     first_head: int = 0  # which head of the whole call the first one here is
-    fp8: bool = False  # the forward kernel gets q, k and v as `fp8.pack` makes them
+    fp8: bool = False  # the forward kernel gets q, k and v as `fp8.quantize` makes them
 
     def check_length(self, tokens: int) -> None:
         if self.slopes is not None and tokens > 2**24:

@@ -39,9 +39,9 @@ def forward(
     state = before or clear(after if isinstance(after, State) else new_state(after))
     with torch.autocast(queries.q.device.type, enabled=False):
         for tile in _tiles(keys):
-            _fold(queries, keys, params, tile, state)
+            _forward_tile(queries, keys, params, tile, state)
     if isinstance(after, Result):
-        finish(state, params, after)
+        finalize(state, params, after)
 
 
 def new_state(result: Result) -> State:
@@ -53,8 +53,8 @@ def clear(state: State) -> State:
     return State(state.m.fill_(LOWEST), state.l.zero_(), state.o.zero_())
 
 
-def finish(state: State, params: AttentionParams, result: Result) -> None:
-    """Add the sinks, divide by the sum of the weights, and round."""
+def finalize(state: State, params: AttentionParams, result: Result) -> None:
+    """Write the result: add the sinks, divide by the sum of the weights, and round."""
     m, l, share = state.m, state.l, torch.ones_like(state.l)
     if params.sinks is not None:
         sink = params.sinks[:, None] * LOG2_E
@@ -85,7 +85,7 @@ def backward(
 ) -> None:
     with torch.autocast(dout.device.type, enabled=False):
         for tile in _tiles(keys):
-            _differentiate(queries, keys, params, tile, dout, stats, sums)
+            _backward_tile(queries, keys, params, tile, dout, stats, sums)
 
 
 def _tiles(keys: Keys) -> Iterator[_Tile]:
@@ -100,7 +100,7 @@ def _tiles(keys: Keys) -> Iterator[_Tile]:
             yield _Tile(rows, slice(key, end), masked=key < all_lo or end > all_hi)
 
 
-def _fold(queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile, state: State) -> None:
+def _forward_tile(queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile, state: State) -> None:
     s, _ = _scores(queries, keys, params, tile)
     m, l, o = state.m[..., tile.rows], state.l[..., tile.rows], state.o[:, tile.rows].transpose(1, 2)
     m_new = torch.maximum(m, s.amax(3))
@@ -108,10 +108,10 @@ def _fold(queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile, st
     m.copy_(m_new)
     l.mul_(decay).add_(p.sum(3))
     p = _drop(p, queries, keys, params, tile)
-    o.mul_(decay[..., None]).add_(_by_group(p, _heads_first(keys.v, tile.columns)))
+    o.mul_(decay[..., None]).add_(_gqa_matmul(p, _heads_first(keys.v, tile.columns)))
 
 
-def _differentiate(
+def _backward_tile(
     queries: Queries,
     keys: Keys,
     params: AttentionParams,
@@ -125,12 +125,12 @@ def _differentiate(
     lse, delta = stats[..., tile.rows, None].unbind(2)
     s, cap_slope = _scores(queries, keys, params, tile)
     p = s.sub_(lse).exp2_()
-    ds = _drop(_by_group(do, v.mT), queries, keys, params, tile).sub_(delta).mul_(p)
+    ds = _drop(_gqa_matmul(do, v.mT), queries, keys, params, tile).sub_(delta).mul_(p)
     if cap_slope is not None:
         ds *= cap_slope
     p, kv_heads = _drop(p, queries, keys, params, tile), k.shape[1]
     dk, dv = ((a.mT @ b).unflatten(1, (kv_heads, -1)).sum(2) for a, b in ((ds, q), (p, do)))
-    sums.dq[:, tile.rows].add_(_by_group(ds, k).transpose(1, 2))
+    sums.dq[:, tile.rows].add_(_gqa_matmul(ds, k).transpose(1, 2))
     sums.dk[:, tile.columns].add_(dk.transpose(1, 2), alpha=params.scale)
     sums.dv[:, tile.columns].add_(dv.transpose(1, 2))
 
@@ -139,7 +139,7 @@ def _scores(
     queries: Queries, keys: Keys, params: AttentionParams, tile: _Tile
 ) -> tuple[Tensor, Tensor | None]:
     """Masked scores, (batch, heads, rows, columns), and the softcap's derivative at them."""
-    s = _by_group(_heads_first(queries.q, tile.rows), _heads_first(keys.k, tile.columns).mT)
+    s = _gqa_matmul(_heads_first(queries.q, tile.rows), _heads_first(keys.k, tile.columns).mT)
     cap_slope = None
     if params.softcap is None:
         s *= params.scale * LOG2_E
@@ -168,11 +168,6 @@ def _heads_first(x: Tensor, tokens: slice) -> Tensor:
     return x[:, tokens].transpose(1, 2).float()
 
 
-def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    """Stack the rows of the query heads that share a key head."""
-    return x.reshape(len(x), kv_heads, -1, x.shape[3])
-
-
-def _by_group(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, where `a` has query heads and `b` key heads."""
-    return (_grouped(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])
+def _gqa_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where `a` has query heads and `b` KV heads. The rows of each group's heads are stacked."""
+    return (a.reshape(*b.shape[:2], -1, a.shape[3]) @ b).view(*a.shape[:3], b.shape[3])

@@ -1,8 +1,8 @@
 """Queries, keys and values as 8-bit floats (e4m3).
 
-A packed row holds one head's codes, then its scale. So rounding depends on nothing but the row, and a
-ring can send any rows. Queries and keys are first given the same random Hadamard rotation, which
-spreads an outlier over the row and leaves q . k as it was.
+A quantized row holds one head's FP8 codes, then its scale. So rounding depends on that row alone, and a
+ring can send any rows. Queries and keys first get the same random Hadamard rotation, which
+spreads an outlier over the row and leaves q . k unchanged.
 
 Tensor cores need one scale for a block of keys. Rows' scales differ by powers of two, so `operands`
 only shifts exponents: a row loses precision only if it is some 500 times smaller than its block's largest.
@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringflash.kernels.common.operands import tile_width
-from ringflash.kernels.common.tile_ranges import place_of
+from ringflash.kernels.common.tile_ranges import work_tile_of
 from ringflash.kernels.portable.tiles import Strided, strided
 
 TAIL = tl.constexpr(16)  # bytes after a row's codes. They hold its scale four times
@@ -27,56 +27,56 @@ _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless it is told.
 
 
 class Scales(NamedTuple):
-    q: Any  # the first packed row's; the others follow a row apart
+    q: Any  # a view of the scales inside the quantized rows
     k: Any  # (batch, heads, tiles)
     v: Any
 
 
-def pack(x: Tensor, rotate: bool) -> Tensor:
+def quantize(x: Tensor, rotate: bool) -> Tensor:
     """uint8 (batch, tokens, heads, width + TAIL), where the width is a power of two."""
     batch, tokens, heads, dim = x.shape
     rows, width = batch * tokens * heads, tile_width(dim, 64)
-    packed = x.new_empty(batch, tokens, heads, width + TAIL.value, dtype=torch.uint8)
+    quantized = x.new_empty(batch, tokens, heads, width + TAIL.value, dtype=torch.uint8)
     if x.numel():
         rotation = _rotation(width, x.dtype, x.device) if rotate else None
-        pack_kernel[(triton.cdiv(rows, _ROWS),)](
-            strided(x), packed, rotation, rows, tokens, heads, dim, width, _ROWS, **_OPTIONS
+        quantize_kernel[(triton.cdiv(rows, _ROWS),)](
+            strided(x), quantized, rotation, rows, tokens, heads, dim, width, _ROWS, **_OPTIONS
         )
-    return packed
+    return quantized
 
 
-def unpack(packed: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -> Tensor:
-    """What the forward pass saw in place of the tensor that was packed."""
-    batch, tokens, heads, _ = packed.shape
-    x, width = packed.new_empty(batch, tokens, heads, dim, dtype=dtype), _width(packed)
+def dequantize(quantized: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -> Tensor:
+    """The values that the forward pass computed with, in `dtype`."""
+    batch, tokens, heads, _ = quantized.shape
+    x, width = quantized.new_empty(batch, tokens, heads, dim, dtype=dtype), _width(quantized)
     if x.numel():
         rotation = _rotation(width, dtype, x.device) if rotated else None
         rows = batch * tokens * heads
-        unpack_kernel[(triton.cdiv(rows, _ROWS),)](
-            packed.contiguous(), x, rotation, rows, dim, width, _ROWS, **_OPTIONS
+        dequantize_kernel[(triton.cdiv(rows, _ROWS),)](
+            quantized.contiguous(), x, rotation, rows, dim, width, _ROWS, **_OPTIONS
         )
     return x
 
 
 def operands(q: Tensor, k: Tensor, v: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor, Scales]:
-    """Packed rows, as the forward kernel reads them. `v` becomes (batch, dim, heads, keys)."""
+    """Quantized rows, rescaled by block for the forward kernel. `v` becomes (batch, dim, heads, keys)."""
     (k, key_scales), (v, value_scales) = _blocks(k, tile, False), _blocks(v, tile, True)
     scales = Scales(q[..., _width(q) :].view(torch.float32), key_scales, value_scales)
     return q[..., : _width(q)].view(torch.float8_e4m3fn), k.transpose(1, 2), v.transpose(1, 2), scales
 
 
-def _width(packed: Tensor) -> int:
-    return packed.shape[3] - TAIL.value
+def _width(quantized: Tensor) -> int:
+    return quantized.shape[3] - TAIL.value
 
 
-def _blocks(packed: Tensor, tile: int, values: bool) -> tuple[Tensor, Tensor]:
-    batch, tokens, heads, _ = packed.shape
-    tiles, width = tokens // tile + 1, _width(packed)
+def _blocks(quantized: Tensor, tile: int, values: bool) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = quantized.shape
+    tiles, width = tokens // tile + 1, _width(quantized)
     shape = (width, tiles * tile) if values else (tiles * tile, width)
-    codes = packed.new_empty(batch, heads, *shape, dtype=torch.float8_e4m3fn)
-    scales = packed.new_empty(batch, heads, tiles, dtype=torch.float32)
+    codes = quantized.new_empty(batch, heads, *shape, dtype=torch.float8_e4m3fn)
+    scales = quantized.new_empty(batch, heads, tiles, dtype=torch.float32)
     blocks_kernel[(scales.numel(),)](
-        packed.contiguous(), codes, scales, tokens, heads, values, width, tile, **_OPTIONS
+        quantized.contiguous(), codes, scales, tokens, heads, values, width, tile, **_OPTIONS
     )
     return codes, scales
 
@@ -92,9 +92,9 @@ def _rotation(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _row_starts(packed: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _row_starts(quantized: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the rows' codes and to their scales. Rows are numbered over batch, tokens and heads."""
-    start = packed + rows.to(tl.int64) * (WIDTH + TAIL)
+    start = quantized + rows.to(tl.int64) * (WIDTH + TAIL)
     return start, (start + WIDTH).to(tl.pointer_type(tl.float32))
 
 
@@ -104,9 +104,9 @@ def _matrix(rotation: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["count", "tokens", "heads"])
-def pack_kernel(
+def quantize_kernel(
     X: Strided,
-    packed: tl.tensor,
+    quantized: tl.tensor,
     rotation: tl.tensor,
     count: tl.tensor,
     tokens: tl.tensor,
@@ -115,7 +115,7 @@ def pack_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program writes one unbroken stretch: a gap would make the memory read before it writes."""
+    """A program writes contiguous memory, since a gap would turn each write into a read and a write."""
     rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     batch, token, head = rows // heads // tokens, rows // heads % tokens, rows % heads
     at = X.base + batch.to(tl.int64) * X.batch + token.to(tl.int64) * X.token + head.to(tl.int64) * X.head
@@ -124,7 +124,7 @@ def pack_kernel(
     largest = tl.maximum(tl.max(tl.abs(x), 1), 2.0**-32)
     scale = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)[:, None] / 128
     codes = (x * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    code_at, scale_at = _row_starts(packed, rows[:, None], WIDTH)
+    code_at, scale_at = _row_starts(quantized, rows[:, None], WIDTH)
     tl.store(code_at + dims, codes, rows[:, None] < count)
     tl.store(
         scale_at + tl.arange(0, TAIL // 4)[None, :],
@@ -135,16 +135,16 @@ def pack_kernel(
 
 @triton.jit
 def _load_rows(
-    packed: tl.tensor, rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr
+    quantized: tl.tensor, rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    code_at, scale_at = _row_starts(packed, rows, WIDTH)
+    code_at, scale_at = _row_starts(quantized, rows, WIDTH)
     codes = tl.load(code_at[:, None] + tl.arange(0, WIDTH)[None, :], real[:, None], 0)
     return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32), tl.load(scale_at, real, 0.0)
 
 
 @triton.jit(do_not_specialize=["count"])
-def unpack_kernel(
-    packed: tl.tensor,
+def dequantize_kernel(
+    quantized: tl.tensor,
     X: tl.tensor,
     rotation: tl.tensor,
     count: tl.tensor,
@@ -153,7 +153,7 @@ def unpack_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    x, scale = _load_rows(packed, rows, rows < count, WIDTH)
+    x, scale = _load_rows(quantized, rows, rows < count, WIDTH)
     if rotation is not None:
         x = tl.dot(x.to(X.dtype.element_ty), _matrix(rotation, WIDTH).T) * WIDTH**-0.5
     tl.store(
@@ -165,7 +165,7 @@ def unpack_kernel(
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
 def blocks_kernel(
-    packed: tl.tensor,
+    quantized: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     tokens: tl.tensor,
@@ -176,21 +176,21 @@ def blocks_kernel(
 ) -> None:
     BLOCK: tl.constexpr = VALUE_BLOCK if VALUES else TILE
     tiles = tokens // TILE + 1
-    batch, head, _, first = place_of(tiles * TILE, heads, heads, 1, heads, TILE, True)
+    batch, head, _, first = work_tile_of(tiles * TILE, heads, heads, 1, heads, TILE, True)
     block = first // BLOCK * BLOCK + tl.arange(0, BLOCK)
-    block_scales = _row_starts(packed, (batch.to(tl.int64) * tokens + block) * heads + head, WIDTH)[1]
+    block_scales = _row_starts(quantized, (batch.to(tl.int64) * tokens + block) * heads + head, WIDTH)[1]
     scale = tl.max(tl.load(block_scales, block < tokens, 2.0**-48), 0)
     batch_head = batch.to(tl.int64) * heads + head
     tl.store(scales + batch_head * tiles + first // TILE, scale)
 
     i, dims = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
-    # Values are put in the order in which a thread holds their weights: see `pipeline.left_operand`.
+    # Values are permuted to match the order of P in a thread's registers: see `pipeline.left_operand`.
     rows = first + ((i & ~15) + (i & 1) + (i & 2) * 4 + (i & 12) // 2 if VALUES else i)
-    x, own_scale = _load_rows(
-        packed, (batch.to(tl.int64) * tokens + rows) * heads + head, rows < tokens, WIDTH
+    x, row_scale = _load_rows(
+        quantized, (batch.to(tl.int64) * tokens + rows) * heads + head, rows < tokens, WIDTH
     )
     if VALUES:
         at = (batch_head * WIDTH + dims) * (tiles * TILE) + first + i[:, None]
     else:
         at = (batch_head * tiles * TILE + first + i[:, None]) * WIDTH + dims
-    tl.store(codes + at, (x * (own_scale / scale)[:, None]).to(tl.float8e4nv))
+    tl.store(codes + at, (x * (row_scale / scale)[:, None]).to(tl.float8e4nv))

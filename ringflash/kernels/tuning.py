@@ -1,4 +1,4 @@
-"""What `ringflash tune` has found: one file for each kind of GPU and version of Triton."""
+"""The results of `ringflash tune`: one file for each kind of GPU and version of Triton."""
 
 import functools
 import importlib
@@ -42,6 +42,7 @@ def backend_key(q: Tensor, v: Tensor) -> str:
 
 @contextmanager
 def trying(choices: Mapping[str, Choice]) -> Iterator[None]:
+    """Use these choices instead of the stored ones, inside the block."""
     before = dict(_on_trial)
     _on_trial.update(choices)
     try:
@@ -52,7 +53,7 @@ def trying(choices: Mapping[str, Choice]) -> Iterator[None]:
 
 
 def store(choices: Mapping[str, Choice], device: torch.device) -> None:
-    """Add to the device's file. Another process sees the old file or the new one."""
+    """Add to the device's file. The file is replaced atomically, since other processes may read it."""
     file = path(device)
     file.parent.mkdir(parents=True, exist_ok=True)
     _stored.cache_clear()

@@ -1,4 +1,4 @@
-"""Saying which back end runs, and why no faster one does."""
+"""A description of which back end runs, and of why no faster one does."""
 
 import torch
 

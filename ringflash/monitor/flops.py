@@ -1,4 +1,4 @@
-"""What a model computes and what a GPU could: the two sides of MFU."""
+"""The two terms of MFU: a model's FLOPs, and a GPU's peak rate."""
 
 import math
 from typing import Any

@@ -47,7 +47,7 @@ def uuid_of(device: torch.device) -> str | None:
 class Sensors:
     """Reads NVML in a thread, since one reading can take milliseconds."""
 
-    def __init__(self, uuid: str | None, held: ExitStack) -> None:
+    def __init__(self, uuid: str | None, resources: ExitStack) -> None:
         self._samples: deque[list[float]] = deque(maxlen=3600)
         self._means = [math.nan] * len(SENSORS)
         if uuid is None:
@@ -56,13 +56,13 @@ class Sensors:
             import pynvml
 
             pynvml.nvmlInit()
-            held.callback(pynvml.nvmlShutdown)
+            resources.callback(pynvml.nvmlShutdown)
             self._nvml, self._gpu = pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
         except Exception as error:  # NVML's errors cannot be named before it is imported.
             log.warning("The GPU's sensors cannot be read through nvidia-ml-py: %s", error)
             return
         self._sample()
-        held.enter_context(repeating(self._sample, SAMPLE_SECONDS))
+        resources.enter_context(repeating(self._sample, SAMPLE_SECONDS))
 
     def means(self) -> dict[str, float]:
         """Over the samples since the last call that found any. NaN stands for no reading."""

@@ -23,18 +23,18 @@ class Guard:
     def __init__(self, timeline: Timeline) -> None:
         self.recomputed = 0
         self._timeline = timeline
-        self._passing_on = False  # whether a fault that earlier layers have reported is still spreading
+        self._reported = False  # whether an earlier layer has already reported these non-finite values
 
     def __call__(self, forward_pass: ForwardPass, call: Call) -> list[Tensor]:
         results = forward_pass(call)
         if not (ranks := _ranks_where(_is_bad(results), call)):
-            self._passing_on = False
+            self._reported = False
             return results
         where = f"In {self._timeline.last_pass()}, attention's result on {name_ranks(ranks)}"
         if bad_inputs := _bad_inputs(call):
-            if not self._passing_on:
+            if not self._reported:
                 _report(ranks, f"{where} is not finite, and its inputs already were not: {bad_inputs}.")
-            self._passing_on = True
+            self._reported = True
             return results
         self.recomputed += peers.rank() == ranks[0]
         self._timeline.forget_last_pass()
@@ -62,7 +62,7 @@ def _bad_inputs(call: Call) -> str:
 
 
 def _ranks_where(condition: Tensor, call: Call) -> list[int]:
-    """Among the ranks that share the call, which must all take the same turn."""
+    """The ranks on which `condition` holds. All ranks of the ring get it, so that they branch alike."""
     mine = torch.where(condition, peers.rank(), -1)[None]
     if call.layout is not None:
         mine = torch.cat(lookup(call.layout).comm.all_gather(mine, "check attention's result"))

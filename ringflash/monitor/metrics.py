@@ -1,4 +1,4 @@
-"""The one set of metrics: what each means, and how the ranks' numbers make a step's row."""
+"""What each metric means, and how a training step's row is computed from the ranks' numbers."""
 
 import math
 from statistics import fmean
@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from ringflash.monitor.gpu import SENSORS
 
-Row = dict[str, Any]  # Numbers by name, and under "ranks" each rank's. One that is not finite is None.
+Row = dict[str, Any]  # Values by name, or None if not finite. "ranks" holds the per-rank values.
 Columns = dict[str, list[float]]
 
-OF_THE_JOB = {
+JOB_METRICS = {
     "step": "The last finished step, counted from 1.",
     "loss": "The mean of the ranks' losses.",
     "grad_norm": "The gradient's norm before clipping.",
@@ -42,18 +42,18 @@ OF_THE_JOB = {
     "token_seconds_median": "The median time from one token to the next.",
     "token_seconds_p99": "The 99th percentile of that time.",
 }
-OF_EACH_RANK = {
+RANK_METRICS = {
     "pairs": "Unmasked query-key pairs computed in forward, over all heads and layers.",
     "attention_seconds": "Time in attention, its waits included.",
     "wait_seconds": "Time waiting for transfers.",
     "busy_seconds": "Time from the step's start to its last attention pass, without the waits.",
     "peak_memory_bytes": "The most memory held so far.",
-    **{name: OF_THE_JOB[name] for name in SENSORS},
+    **{name: JOB_METRICS[name] for name in SENSORS},
 }
 
 
 class Scale(NamedTuple):
-    """What turns the ranks' counts into the job's rates."""
+    """The constants that turn the ranks' counts into the job's rates."""
 
     ring_size: int
     devices: int
@@ -68,12 +68,12 @@ def step_row(step: int, ranks: Columns, scale: Scale, given: Row) -> Row:
     row["nonfinite"] = int(not math.isfinite(row["loss"] + row.get("grad_norm", 0.0)))
     row |= {"tokens": tokens, "step_seconds": seconds, "tokens_per_second": tokens / seconds}
     if scale.flops_per_token is not None:
-        rate = (tokens * scale.flops_per_token + sum(ranks["needed_flops"])) / seconds / scale.devices
+        rate = (tokens * scale.flops_per_token + sum(ranks["model_flops"])) / seconds / scale.devices
         row |= {"tflops": rate / 1e12, **({"mfu": rate / scale.peak_flops} if scale.peak_flops else {})}
     if sum(ranks["pairs"]):
         row |= _attention(ranks)
     row["peak_memory_bytes"] = int(max(ranks["peak_memory_bytes"]))
-    measured = {name: ranks[name] for name in OF_EACH_RANK if all(map(math.isfinite, ranks[name]))}
+    measured = {name: ranks[name] for name in RANK_METRICS if all(map(math.isfinite, ranks[name]))}
     row |= {name: fmean(measured[name]) for name in SENSORS if name in measured}
     if "attention_recomputed" in ranks:
         row["attention_recomputed"] = int(sum(ranks["attention_recomputed"]))

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from ringflash import ops, timing
 from ringflash.checks import flag, real_number, whole_number
 from ringflash.monitor import flops, gpu, metrics, peers
-from ringflash.monitor import watchdog as watching
 from ringflash.monitor.background import repeating
 from ringflash.monitor.generation import Stopwatch
 from ringflash.monitor.guard import Guard
 from ringflash.monitor.metrics import Row
 from ringflash.monitor.sinks import Sink
 from ringflash.monitor.timeline import Timeline
+from ringflash.monitor.watchdog import POLL_SECONDS, Watchdog
 from ringflash.ring import Ring
 
 
@@ -66,29 +66,29 @@ class Monitor:
         self._device, self._folder = ring.device, Path(folder or "")
         self._scale = _scale(ring, model)
         self._sinks: list[Sink] = []
-        described = None if model is None else flops.config_of(model)
+        model_config = None if model is None else flops.config_of(model)
         name = name or self._folder.resolve().name
 
         def open_sinks() -> None:
             if prometheus is not None:
                 from ringflash.monitor.sinks.prometheus import prometheus as serve
 
-                self._sinks.append(held.enter_context(serve(prometheus, name, _name_of(described))))
+                self._sinks.append(resources.enter_context(serve(prometheus, name, _name_of(model_config))))
             if folder is not None:
-                self._open_folder(held, wandb_project, name=name, id=run_id, config=dict(config or {}))
+                self._open_folder(resources, wandb_project, name=name, id=run_id, config=dict(config or {}))
             if flag("console", console):
                 from ringflash.monitor.sinks.console import console as show
 
-                self._sinks.append(held.enter_context(show(first_step - 1, last_step)))
+                self._sinks.append(resources.enter_context(show(first_step - 1, last_step)))
 
-        with ExitStack() as held:
+        with ExitStack() as resources:
             peers.on_first(open_sinks)
-            self._sensors = gpu.Sensors(gpu.uuid_of(ring.device), held)
-            self._timeline = Timeline(ring.device, getattr(described, "num_hidden_layers", None))
+            self._sensors = gpu.Sensors(gpu.uuid_of(ring.device), resources)
+            self._timeline = Timeline(ring.device, getattr(model_config, "num_hidden_layers", None))
             self._guard = Guard(self._timeline) if flag("check_attention", check_attention) else None
-            self._watch(held, watchdog)
-            self._held = held.pop_all()
-        self._tracing = self._held.enter_context(ExitStack())
+            self._watch(resources, watchdog)
+            self._resources = resources.pop_all()
+        self._tracing = self._resources.enter_context(ExitStack())
         self._trace_if_due()
 
     def step(self, loss: Tensor | float, tokens: Tensor | int, **others: Tensor | float | None) -> Row:
@@ -99,13 +99,13 @@ class Monitor:
             tokens: the real tokens in the batches that this rank's ring read, before they were sharded.
             others: numbers that are the same on all ranks, such as `grad_norm` and `lr`.
         """
-        ours = {"peak_memory_bytes": gpu.peak_memory(self._device), **self._sensors.means()}
-        ours |= {"loss": _number(loss), "tokens": _number(tokens), **vars(self._timeline.end_step())}
+        local = {"peak_memory_bytes": gpu.peak_memory(self._device), **self._sensors.means()}
+        local |= {"loss": _number(loss), "tokens": _number(tokens), **vars(self._timeline.end_step())}
         if self._guard:
-            ours["attention_recomputed"] = self._guard.recomputed
+            local["attention_recomputed"] = self._guard.recomputed
         self._trace_if_due(ended=True)
         with self.paused():
-            ranks = dict(zip(ours, peers.columns(list(ours.values()), self._device), strict=True))
+            ranks = dict(zip(local, peers.columns(list(local.values()), self._device), strict=True))
         given = {name: _number(value) for name, value in others.items() if value is not None}
         row = metrics.step_row(self._step, ranks, self._scale, given)
         self._publish(row)
@@ -122,29 +122,28 @@ class Monitor:
         return Stopwatch(self._publish)
 
     def close(self) -> None:
-        self._held.close()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._held.__exit__(*failure)
+        self._resources.__exit__(*failure)
 
-    def _open_folder(self, held: ExitStack, wandb_project: str | None, **run: Any) -> None:
+    def _open_folder(self, resources: ExitStack, wandb_project: str | None, **run: Any) -> None:
         from ringflash.monitor.sinks.jsonl import json_lines
         from ringflash.monitor.sinks.wandb import wandb
 
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._sinks.append(held.enter_context(json_lines(self._folder / "metrics.jsonl")))
-        self._sinks.append(held.enter_context(wandb(self._folder, wandb_project, **run)))
+        self._sinks.append(resources.enter_context(json_lines(self._folder / "metrics.jsonl")))
+        self._sinks.append(resources.enter_context(wandb(self._folder, wandb_project, **run)))
 
-    def _watch(self, held: ExitStack, watchdog: float) -> None:
-        held.enter_context(timing.listening(self._timeline.range))
+    def _watch(self, resources: ExitStack, watchdog: float) -> None:
+        resources.enter_context(timing.listening(self._timeline.range))
         if self._guard:
-            held.enter_context(ops.intercept(self._guard))
+            resources.enter_context(ops.intercept(self._guard))
         if watchdog:
-            dog = watching.Watchdog(self._timeline, watchdog)
-            held.enter_context(repeating(dog.poll, watching.POLL_SECONDS))
+            resources.enter_context(repeating(Watchdog(self._timeline, watchdog).poll, POLL_SECONDS))
 
     def _trace_if_due(self, ended: bool = False) -> None:
         if self._step != self._profile:

@@ -1,7 +1,7 @@
-"""What this rank's device does, moment by moment, learnt without ever waiting for it.
+"""Times what this rank's device does, without synchronising with it.
 
-Each range puts a mark on the device's stream where it starts and ends. The time between two marks
-belongs to the activity that the first one began, and is added up once the device has passed both.
+Each timed range records a mark (a CUDA event) on the stream where it starts and ends. The time between
+two marks belongs to the activity that the first one began, and is read once the device has passed both.
 """
 
 import threading
@@ -48,11 +48,11 @@ class Totals:
     busy_seconds: float = 0.0  # up to the end of the last pass, without the waits
     pairs: int = 0  # of the forward passes, over all heads
     attention_flops: int = 0
-    needed_flops: int = 0  # what MFU counts: a backward pass recomputes nothing, and stands for one forward
+    model_flops: int = 0  # For MFU: each backward pass counts as three forward ones, and no more.
 
 
 class _HostMark:
-    """A moment in the work of a device that does not run behind the host."""
+    """A mark for the CPU, which computes synchronously."""
 
     def __init__(self, activity: Activity) -> None:
         self.activity, self._time = activity, time.perf_counter()
@@ -123,7 +123,7 @@ class Timeline:
         return next((mark for mark in reversed(marks) if mark.is_passed()), marks[0]).activity
 
     def predicted_seconds(self, attention: Pass) -> float:
-        """At the rate that the same kernels last had, or before that at one that any device exceeds."""
+        """From the same kernels' last measured rate or, if there is none, a rate that any device beats."""
         slowest = 1e12 if self._device.type == "cuda" else 1e9
         return attention.flops / (self._rates.get(attention.kernels) or slowest)
 
@@ -138,7 +138,7 @@ class Timeline:
         return self.name_of(False, self._numbers[0] - 1)
 
     def forget_last_pass(self) -> None:
-        """Give its number to the next one, which repeats it."""
+        """The next forward pass repeats the last one, so it gets the same number."""
         self._numbers[0] -= 1
 
     def _start_step(self) -> None:
@@ -156,7 +156,7 @@ class Timeline:
             self._flops[attention.kernels] += flops
             self._totals.attention_flops += flops
             self._totals.pairs += 0 if backward else pairs
-            self._totals.needed_flops += 6 * pairs * (dim + value_dim) if backward else 0
+            self._totals.model_flops += 6 * pairs * (dim + value_dim) if backward else 0
         return attention
 
     def _add_up(self) -> None:

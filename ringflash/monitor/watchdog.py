@@ -11,7 +11,7 @@ from ringflash.monitor.timeline import Pass, Timeline
 GRACE_SECONDS = 5.0
 POLL_SECONDS = 0.25
 
-_LIKE_COMPILING = ("<frozen importlib", "/triton/runtime/interpreter.py")  # slow, and no hang
+_LIKE_COMPILING = ("<frozen importlib", "/triton/runtime/interpreter.py")  # slow, but not a hang
 
 
 class Watchdog:

@@ -32,7 +32,7 @@ def test_the_signature_is_flash_attns():
     ("mask", "reach"),
     [({}, {}), ({"causal": True}, {"after": 0}), ({"window_size": (30, 1)}, {"before": 30, "after": 1})],
 )
-def test_new_tokens_are_turned_written_and_seen(storage, mask, reach):
+def test_new_tokens_are_rotated_written_and_seen(storage, mask, reach):
     old, pads = [50, 0, 7], [4, 0, 0]
     q, keys, values = sequences([n + 3 for n in old], 3)
     cache = caches.contiguous(*([x[:-3] for x in rows] for rows in (keys, values)), 64, pads)

@@ -12,18 +12,18 @@ QUERIES = prefill.LEAST_QUERIES + 2
 
 
 @pytest.fixture
-def folds(monkeypatch):
+def launches(monkeypatch):
     """The batch size of each call of the training kernels."""
-    batches, fold = [], prefill._fold
+    batches, run = [], prefill._run_kernels
     monkeypatch.setattr(
-        prefill, "_fold", lambda step, *rest: batches.append(len(step.q)) or fold(step, *rest)
+        prefill, "_run_kernels", lambda args, *rest: batches.append(len(args.q)) or run(args, *rest)
     )
     return batches
 
 
 @pytest.mark.parametrize("page", [None, 48])
 @pytest.mark.parametrize(("before", "after"), [(None, 0), (40, 3)])
-def test_a_chunk_is_turned_appended_and_attended_to(folds, page, before, after):
+def test_a_chunk_is_rotated_appended_and_attended_to(launches, page, before, after):
     old, starts = [100, 100, 0], [0, 0, 9]
     q, keys, values = sequences([n + QUERIES for n in old], QUERIES)
     new = [torch.stack([x[-QUERIES:] for x in rows]) for rows in (keys, values)]
@@ -41,7 +41,7 @@ def test_a_chunk_is_turned_appended_and_attended_to(folds, page, before, after):
     for row, length in enumerate([100, 100, 9]):
         for x in (q[row], keys[row][-QUERIES:]):
             x.copy_(caches.rotated(x, length + torch.arange(QUERIES), *rotary))
-    assert folds == [2, 1]
+    assert launches == [2, 1]
     assert same(caches.rows_of(cache)[1], caches.contiguous(keys, values, 240, starts).values)
     assert_rows_match(out, lse, q, keys, values, before=before, after=after, **params)
 

@@ -89,7 +89,7 @@ def test_all_options_together_match(backend, page, interleaved, data):
     assert_rows_match(out, lse, q, keys, values, before=before, after=after, **params)
 
 
-def test_without_a_mask_all_queries_turn_to_the_first_new_slot(backend):
+def test_without_a_mask_all_queries_are_rotated_to_the_first_new_slot(backend):
     q, (k,), (v,) = sequences([43], 3)
     cache, rotary = caches.contiguous([k[:40]], [v[:40]], 48), Rotary(*caches.rotary_table(43, 32))
     new = k[None, 40:], v[None, 40:]

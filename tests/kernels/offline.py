@@ -1,4 +1,4 @@
-"""Compile the kernels for a GPU that is not there, and show what their hot loops cost.
+"""Compile the kernels for a GPU that is not there, and show what their main loops cost.
 
     python -m tests.kernels.offline hopper sm_90 128 128/dropout 192-128/deterministic/float16
 
@@ -83,7 +83,7 @@ def launch(backend, case, tokens=256, mask=None):
 def launch_decoding(case):
     """A step that appends, rotates and splits. Its options are `fp8` and `paged`."""
     from ringflash.decode import Cache, Rotary, portable
-    from ringflash.decode.arguments import checked_step
+    from ringflash.decode.arguments import checked_args
 
     dim, *words = case.split("/")
     q, new, cache = (torch.zeros(2, *shape, int(dim)).bfloat16() for shape in ((2, 32), (2, 1), (512, 1)))
@@ -93,7 +93,7 @@ def launch_decoding(case):
         ["starts", "positions", "window", "scale", "softcap", "alibi_slopes", "sinks", "out_dtype"]
     )
     options |= {"new": (new, new), "rotary": Rotary(*torch.zeros(2, 1024, 16)), "causal": True, "splits": 3}
-    portable.run(checked_step(q, Cache(cache, cache, table, scale, scale), torch.ones(2).int(), **options))
+    portable.run(checked_args(q, Cache(cache, cache, table, scale, scale), torch.ones(2).int(), **options))
 
 
 def disassemble(kernel, flag):
@@ -105,8 +105,8 @@ def disassemble(kernel, flag):
         return subprocess.check_output([tools.cuobjdump.path, flag, cubin.name], env=env, text=True)
 
 
-def hot_loops(kernel):
-    """The commonest instructions of each tight loop that has a matrix product."""
+def main_loops(kernel):
+    """The commonest instructions of each tight loop that has a matmul."""
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?(\w+)(.*?);", disassemble(kernel, "-sass"))
     for end, op, operands in code:
         if op == "BRA" and (start := re.search(r"0x([0-9a-f]+)", operands)):
@@ -118,11 +118,11 @@ def hot_loops(kernel):
 
 
 def describe(kernel, loops):
-    facts = {"kernel": kernel.name, "shared": kernel.metadata.shared}
-    facts["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
+    found = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+    found["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
     if "cubin" in kernel.asm:
-        facts["spilled"] = int(re.search(r"STACK:(\d+)", disassemble(kernel, "-res-usage")).group(1))
-    return {**facts, "loops": list(hot_loops(kernel))} if loops else facts
+        found["spilled"] = int(re.search(r"STACK:(\d+)", disassemble(kernel, "-res-usage")).group(1))
+    return {**found, "loops": list(main_loops(kernel))} if loops else found
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def rounded(q, k, v):
     from ringflash.kernels import fp8
 
     return [
-        fp8.unpack(fp8.pack(x, turn), x.shape[3], x.dtype, turn)
+        fp8.dequantize(fp8.quantize(x, turn), x.shape[3], x.dtype, turn)
         for x, turn in ((q, True), (k, True), (v, False))
     ]
 

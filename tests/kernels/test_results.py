@@ -45,7 +45,7 @@ def test_any_call_matches(backend, kind):
     [{}, {"causal": True}, {"window": 170}, {"causal": True, "documents": [37, 1, 290, 0, 50]}],
     ids=str,
 )
-def test_sweeps_of_several_tiles_match(backend, mask):
+def test_ranges_of_several_tiles_match(backend, mask):
     tokens = 1401 if GPU else 401
     tensors = inputs(tokens, heads=(2, 1))
     assert_matches(results_of(backend, *tensors, **mask), *tensors, visible(tokens, **mask))

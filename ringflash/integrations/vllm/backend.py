@@ -1,4 +1,4 @@
-"""vLLM 0.35's three classes of an attention back end. Only this package knows vLLM's names."""
+"""The three classes that make an attention back end in vLLM 0.35. Only this package knows vLLM's names."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,14 +17,14 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
 from ringflash.decode import Cache
-from ringflash.decode.packed import Group, decode_groups, groups_of
-from ringflash.decode.step import FP8
+from ringflash.decode.contract import FP8
+from ringflash.decode.varlen import Group, decode_groups, groups_of
 from ringflash.integrations.vllm import NAME
 
 
 @dataclass
 class Batch:
-    """One step's requests. The tensors are views of vLLM's buffers, which a CUDA graph may read again."""
+    """The requests of one model call. The tensors are views of vLLM's buffers, for CUDA graphs to read."""
 
     groups: list[Group]
     seq_lens: Tensor
@@ -80,7 +80,7 @@ class RingflashAttention(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        """Apart from attending, because a request may read pages that another writes in the same step."""
+        """Separate from `forward`, since a request may read pages that another writes in the same call."""
         keys, values, *_ = self._cache(layer, kv_cache)
         scales = layer._k_scale, layer._v_scale
         triton_reshape_and_cache_flash(key, value, keys, values, slot_mapping, self.kv_cache_dtype, *scales)

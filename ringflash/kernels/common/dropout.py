@@ -24,7 +24,7 @@ def key_codes(seed: Tensor, positions: Tensor) -> Tensor:
 
 
 def threshold(dropout: float) -> int:
-    """The least product that is kept."""
+    """A weight is kept if the product of its two codes is at least this."""
     return min(round(dropout * 2**32), _WORD) - 2**31
 
 

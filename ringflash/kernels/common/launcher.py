@@ -1,4 +1,4 @@
-"""Launching a kernel again, without Triton's search for its compiled form."""
+"""Repeated launches that skip Triton's lookup of the compiled kernel."""
 
 import functools
 from collections.abc import Callable
@@ -16,19 +16,19 @@ _PLAIN = frozenset([type(None), bool, int, float])
 class Launcher:
     """A kernel with its compiler options, to be called with a number of programs and all its arguments.
 
-    Triton's search costs a short sequence more than the launch does. Here a launch counts as one seen
-    before only if every number is the same, and every tensor has the same dtype and alignment.
+    For a short sequence, Triton's lookup takes longer than the launch itself. A compiled kernel is reused
+    only if every scalar argument is the same, and every tensor has the same dtype and alignment.
     """
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self._kernel, self._options = kernel, options
-        # For each recent kind of launch, a list that gets its compiled kernel.
+        # An LRU cache from a launch's key to a list, which holds the kernel once it is compiled.
         self._compiled: Callable[..., list[Any]] = functools.lru_cache(_MOST_KEPT)(lambda *kind: [])
 
     def __call__(self, programs: int, *arguments: Any) -> None:
         if not _can_relaunch():
             self._kernel[(programs,)](*arguments, **self._options)
-        elif compiled := self._compiled(current_device(), _kinds(arguments)):
+        elif compiled := self._compiled(current_device(), _cache_key(arguments)):
             compiled[0][programs, 1, 1](*arguments)
         elif (found := self._kernel[(programs,)](*arguments, **self._options)) is not None:
             compiled.append(found)
@@ -40,16 +40,16 @@ def _can_relaunch() -> bool:
     return not interpreting() and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
-def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that Triton may compile in. A descriptor's layout must follow from its dtype and block."""
-    kinds: list[Any] = []
+def _cache_key(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What Triton may specialise on. A TMA descriptor's layout must follow from its dtype and block."""
+    key: list[Any] = []
     for x in arguments:
         if (kind := type(x)) in _PLAIN:
-            kinds += kind, x
+            key += kind, x
         elif isinstance(x, Tensor):
-            kinds += x.dtype, x.data_ptr() % 16
+            key += x.dtype, x.data_ptr() % 16
         elif isinstance(x, tuple):
-            kinds.append(_kinds(x))
+            key.append(_cache_key(x))
         else:
-            kinds += x.base.dtype, tuple(x.block_shape)
-    return tuple(kinds)
+            key += x.base.dtype, tuple(x.block_shape)
+    return tuple(key)

@@ -1,4 +1,4 @@
-"""Getting tensors, with any strides, into kernels."""
+"""Turning tensors with any strides into kernel arguments."""
 
 import functools
 from typing import NamedTuple
@@ -6,6 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ringflash.kernels.contract import Keys, Queries, Result, State
+
+# Triton must not specialise the attention kernels on these, or a new length would compile a new kernel.
+RUN_TIME_ARGUMENTS = ["mask_rows", "n_queries", "n_keys", "heads", "group", "heads_per_program"]
+RUN_TIME_ARGUMENTS += ["heads_per_wave", "has_early", "has_state", "is_final"]
 
 
 class Aligned(NamedTuple):
@@ -17,7 +21,7 @@ class Aligned(NamedTuple):
 
 
 def aligned(x: Tensor) -> Aligned:
-    """`x` itself if it can be, or else a copy. A tile's offsets must also fit in 32 bits."""
+    """`x` itself if it is aligned and a tile's offsets fit in 32 bits, or else an aligned copy."""
     (batch, tokens, heads, dim), (row, token, head, column) = x.shape, x.stride()
     # An axis of length 1 may carry any stride.
     row, token, head = row if batch > 1 else 16, token if tokens > 1 else 16, head if heads > 1 else 16
@@ -32,14 +36,14 @@ def aligned(x: Tensor) -> Aligned:
 
 @functools.cache
 def tile_width(dim: int, least: int = 16) -> int:
-    """Tiles are powers of two wide. The surplus reads as zeros."""
+    """A head size, rounded up to a power of two. Kernels read the extra columns as zeros."""
     return max(1 << (dim - 1).bit_length(), least)
 
 
-def ends(queries: Queries, before: State | None, after: State | Result) -> tuple[State, Result]:
-    """Pointers for both the state and the result, so that one compiled kernel serves every step.
+def state_and_result(queries: Queries, before: State | None, after: State | Result) -> tuple[State, Result]:
+    """Pointers for both the state and the result, so that one kernel serves every ring step.
 
-    The pair that a launch does not touch is a stand-in of the right dtypes.
+    Whichever of the two the launch does not use is a placeholder with the right dtypes.
     """
     if isinstance(after, State):
         return after, queries.early.result if queries.early else Result(
@@ -49,5 +53,5 @@ def ends(queries: Queries, before: State | None, after: State | Result) -> tuple
 
 
 def early_tiles(queries: Queries, keys: Keys) -> tuple[Tensor, int]:
-    """What `sweeps.is_early` takes: the table or a stand-in, and whether it is real."""
+    """The arguments of `tile_ranges.is_early`: the table or a placeholder, and 1 if it is the table."""
     return (queries.early.tiles, 1) if queries.early else (keys.mask.by_query, 0)

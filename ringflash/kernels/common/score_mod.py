@@ -1,6 +1,6 @@
-"""From q . k to weights and back, element by element: shared by `hopper` and `portable`.
+"""The element-wise part of attention in Triton: scale, softcap, ALiBi, dropout and their gradients.
 
-Nothing here knows a tile's shape or orientation. Callers pass token numbers that broadcast against it.
+These functions work on tiles of any shape, transposed or not. Token indices must broadcast against the tile.
 """
 
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ LOG2_E = tl.constexpr(contract.LOG2_E)
 LOWEST = tl.constexpr(contract.LOWEST)
 
 
-class Shaping(NamedTuple):
-    """`AttentionParams`, as a kernel's argument. What is None is compiled out."""
+class ScoreMod(NamedTuple):
+    """`AttentionParams` as a kernel argument. The code for a field that is None is compiled out."""
 
-    factor: Any  # a weight is exp2(factor * logit - m); positive, so it commutes with the maximum
-    inner: Any  # a first factor on q . k, where `factor` cannot hold the scale
-    capped: Any
+    factor: Any  # A weight is exp2(factor * logit - m). It is positive, so it commutes with the maximum.
+    prescale: Any  # Multiplies q . k first, under a softcap or a scale that is not safely positive.
+    softcap: Any
     slopes: Any
     query_positions: Any
     key_positions: Any
@@ -30,16 +30,16 @@ class Shaping(NamedTuple):
     threshold: Any
 
     @staticmethod
-    def of(params: AttentionParams, queries: Queries, keys: Keys) -> "Shaping":
+    def of(params: AttentionParams, queries: Queries, keys: Keys) -> "ScoreMod":
         if params.softcap is not None:
-            factor, inner = params.softcap, params.scale / params.softcap
+            factor, prescale = params.softcap, params.scale / params.softcap
         elif params.scale < 1e-9:
-            factor, inner = 1.0, params.scale
+            factor, prescale = 1.0, params.scale
         else:
-            factor, inner = params.scale, None
-        return Shaping(
+            factor, prescale = params.scale, None
+        return ScoreMod(
             factor * contract.LOG2_E,
-            inner,
+            prescale,
             params.softcap,
             params.slopes,
             queries.positions,
@@ -50,69 +50,74 @@ class Shaping(NamedTuple):
         )
 
 
-class Token(NamedTuple):
-    """What ALiBi and dropout know about some queries or keys."""
+class TokenInfo(NamedTuple):
+    """The positions (for ALiBi) and the dropout codes of some queries or keys."""
 
     position: tl.tensor
     code: tl.tensor
 
 
 @triton.jit
-def query_tokens(shaping: Shaping, rows: tl.tensor, stats_row: tl.tensor) -> Token:
-    """`stats_row` is where this batch row and head start among the padded queries of all."""
+def query_info(mod: ScoreMod, rows: tl.tensor, stats_row: tl.tensor) -> TokenInfo:
+    """`stats_row` is the offset of this batch row and head in a (batch, heads, padded queries) tensor."""
     position, code = 0.0, 0
-    if shaping.slopes is not None:
-        position = tl.load(shaping.query_positions + rows)
-    if shaping.threshold is not None:
-        code = tl.load(shaping.query_codes + stats_row + rows)
-    return Token(position, code)
+    if mod.slopes is not None:
+        position = tl.load(mod.query_positions + rows)
+    if mod.threshold is not None:
+        code = tl.load(mod.query_codes + stats_row + rows)
+    return TokenInfo(position, code)
 
 
 @triton.jit
-def key_tokens(shaping: Shaping, keys: tl.tensor) -> Token:
+def key_info(mod: ScoreMod, keys: tl.tensor) -> TokenInfo:
     position, code = 0.0, 0
-    if shaping.slopes is not None:
-        position = tl.load(shaping.key_positions + keys)
-    if shaping.threshold is not None:
-        code = tl.load(shaping.key_codes + keys)
-    return Token(position, code)
+    if mod.slopes is not None:
+        position = tl.load(mod.key_positions + keys)
+    if mod.threshold is not None:
+        code = tl.load(mod.key_codes + keys)
+    return TokenInfo(position, code)
 
 
 @triton.jit
-def slope_of(shaping: Shaping, batch_head: tl.tensor) -> tl.tensor:
+def slope_of(mod: ScoreMod, batch_head: tl.tensor) -> tl.tensor:
     """ALiBi's slope, in units of logits."""
     slope = 0.0
-    if shaping.slopes is not None:
-        slope = tl.load(shaping.slopes + batch_head) * (LOG2_E / shaping.factor)
+    if mod.slopes is not None:
+        slope = tl.load(mod.slopes + batch_head) * (LOG2_E / mod.factor)
     return slope
 
 
 @triton.jit
 def logits(
-    s: tl.tensor, shaping: Shaping, slope: tl.tensor, query: Token, key: Token, HARDWARE_TANH: tl.constexpr
+    s: tl.tensor,
+    mod: ScoreMod,
+    slope: tl.tensor,
+    query: TokenInfo,
+    key: TokenInfo,
+    HARDWARE_TANH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The logits for the products `s`, and the softcap's derivative there."""
+    """The logits for the raw scores `s` = q . k, and the softcap's derivative at them."""
     cap_slope = 1.0
-    if shaping.inner is not None:
-        s *= shaping.inner
-    if shaping.capped is not None:
+    if mod.prescale is not None:
+        s *= mod.prescale
+    if mod.softcap is not None:
         s = _tanh(s, HARDWARE_TANH)
         cap_slope = 1.0 - s * s
-    if shaping.slopes is not None:
+    if mod.slopes is not None:
         s = tl.fma(tl.abs(query.position - key.position), -slope, s)
     return s, cap_slope
 
 
 @triton.jit
-def weights(x: tl.tensor, shaping: Shaping, m: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * shaping.factor - m)
+def weights(x: tl.tensor, mod: ScoreMod, m: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * mod.factor - m)
 
 
 @triton.jit
-def dropped(x: tl.tensor, shaping: Shaping, query: Token, key: Token) -> tl.tensor:
-    """`x` with zeros where dropout strikes."""
-    if shaping.threshold is not None:
-        x = tl.where(query.code * key.code >= shaping.threshold, x, 0.0)
+def dropped(x: tl.tensor, mod: ScoreMod, query: TokenInfo, key: TokenInfo) -> tl.tensor:
+    """`x`, with the dropped elements set to zero."""
+    if mod.threshold is not None:
+        x = tl.where(query.code * key.code >= mod.threshold, x, 0.0)
     return x
 
 
@@ -122,17 +127,17 @@ def score_gradient(
     dp: tl.tensor,
     delta: tl.tensor,
     cap_slope: tl.tensor,
-    shaping: Shaping,
-    query: Token,
-    key: Token,
+    mod: ScoreMod,
+    query: TokenInfo,
+    key: TokenInfo,
 ) -> tl.tensor:
-    """The gradient of the scaled products, from the weights `p` and dp = dout . v."""
-    return p * cap_slope * (dropped(dp, shaping, query, key) - delta)
+    """dS, the gradient of the scaled scores, from the weights P and dP = dO . v."""
+    return p * cap_slope * (dropped(dp, mod, query, key) - delta)
 
 
 @triton.jit
-def finished(m: tl.tensor, l: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The natural log-sum-exp, and the factor that turns the state's sum of values into the output."""
+def finalize(m: tl.tensor, l: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The LSE in base e, with the sink added, and the factor that normalises the output accumulator."""
     share = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head) * LOG2_E
@@ -150,6 +155,6 @@ def _tanh(x: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
         far = 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2_E)) + 1.0)
-        x2 = x * x  # near 0 that difference cancels, and the series does not
+        x2 = x * x  # Near 0 that difference loses its digits, so a Taylor series is used there.
         y = tl.where(x2 < 0.04, x + x * x2 * (-1 / 3 + x2 * (2 / 15 - x2 * (17 / 315))), far)
     return y

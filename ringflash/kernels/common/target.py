@@ -9,8 +9,8 @@ from triton.runtime import driver
 
 class Target(NamedTuple):
     capability: int  # of an NVIDIA GPU, such as 90; otherwise 0
-    shared_bytes: int  # a program's limit
-    processors: int
+    shared_bytes: int  # the most shared memory that one program may use
+    processors: int  # streaming multiprocessors
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def current_device() -> int:
 
 
 def current_target() -> Target:
-    """The current device. Triton's interpreter is given an H100's memory, since it likes large tiles."""
+    """The current device. The interpreter gets an H100's shared memory, since large tiles are faster."""
     return Target(0, 232448, 1) if interpreting() else _target(current_device())
 
 

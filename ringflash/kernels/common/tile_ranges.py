@@ -1,4 +1,4 @@
-"""Which tile a program owns, and which tiles it sweeps: shared by `hopper` and `portable`."""
+"""The tile scheduler, and the range of tiles that each program (thread block) loops over."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from ringflash.kernels.contract import Keys
 LARGEST_TILE = tl.constexpr(contract.LARGEST_TILE)
 
 
-class Place(NamedTuple):
-    """A program's batch row, its first query head, their key head, and its first token."""
+class WorkTile(NamedTuple):
+    """A program's share of the work: its batch row, first query head, KV head and first token."""
 
     batch: tl.tensor
     head: tl.tensor
@@ -22,8 +22,8 @@ class Place(NamedTuple):
     first: tl.tensor
 
 
-class Sweep(NamedTuple):
-    """`count` tiles from token `start` on. Those numbered full_from to full_to - 1 need no mask."""
+class TileRange(NamedTuple):
+    """`count` tiles from token `start` on. Tiles full_from to full_to - 1 need no masking."""
 
     start: tl.tensor
     count: tl.tensor
@@ -32,59 +32,61 @@ class Sweep(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Programs, each with one tile of tokens and `own_heads` query heads.
+    """A launch. Each program takes one tile of tokens, for a set of `heads_per_program` query heads.
 
-    They start longest first, `abreast` sets of heads at a time. Few sets keep what they sweep in the
-    L2 cache; too few leave most of the GPU waiting for the last set's longest program.
+    The longest programs start first, for `heads_per_wave` sets at a time. A small wave keeps its operands
+    in the L2 cache, but too small a one leaves the GPU idle while the last wave's longest program runs.
     """
 
     programs: int
-    own_heads: int
-    abreast: int
+    heads_per_program: int
+    heads_per_wave: int
 
 
-def query_grid(q: Tensor, k: Tensor, tile: int, own_heads: int = 1) -> Grid:
-    """Heads that share their keys always run side by side."""
+def query_grid(q: Tensor, k: Tensor, tile: int, heads_per_program: int = 1) -> Grid:
+    """For tiles of queries. Query heads that share a KV head run in the same wave."""
     batch, tokens, heads, _ = q.shape
-    return _grid(batch * heads, -(-tokens // tile), own_heads, max(heads // k.shape[2] // own_heads, 1))
+    return _grid(
+        batch * heads, -(-tokens // tile), heads_per_program, max(heads // k.shape[2] // heads_per_program, 1)
+    )
 
 
 def key_grid(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> Grid:
-    """Sums over the heads that share a key head have a fixed order only within one program."""
+    """For tiles of keys. If deterministic, one program sums dK and dV over all of a KV head's queries."""
     (batch, _, heads, _), (_, tokens, kv_heads, _) = q.shape, keys.k.shape
     group, tiles = heads // kv_heads, -(-tokens // tile)
-    own_heads = group if deterministic else heads_per_program(group, batch * heads * tiles)
-    return _grid(batch * heads, tiles, own_heads, 1)
+    heads_per_program = group if deterministic else choose_heads_per_program(group, batch * heads * tiles)
+    return _grid(batch * heads, tiles, heads_per_program, 1)
 
 
-def heads_per_program(heads: int, tasks: int) -> int:
-    """Two heads share a program's start and end, if tasks abound. More would crowd the L2 cache."""
+def choose_heads_per_program(heads: int, tasks: int) -> int:
+    """With enough tasks, two heads share one prologue and epilogue. More would crowd the L2 cache."""
     return 2 if heads % 2 == 0 and tasks >= 10 * current_target().processors else 1
 
 
-def _grid(heads: int, tiles: int, own_heads: int, unit: int) -> Grid:
-    abreast = unit * max(round(2 * current_target().processors / (tiles * unit)), 1)
-    return Grid(heads // own_heads * tiles, own_heads, abreast)
+def _grid(heads: int, tiles: int, heads_per_program: int, unit: int) -> Grid:
+    heads_per_wave = unit * max(round(2 * current_target().processors / (tiles * unit)), 1)
+    return Grid(heads // heads_per_program * tiles, heads_per_program, heads_per_wave)
 
 
 @triton.jit
-def place_of(
+def work_tile_of(
     tokens: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    own_heads: tl.tensor,
-    abreast: tl.tensor,
+    heads_per_program: tl.tensor,
+    heads_per_wave: tl.tensor,
     TILE: tl.constexpr,
     LATE_FIRST: tl.constexpr,
-) -> Place:
-    """This program's place in its `Grid`. Late queries see the most, and early keys are seen the most."""
+) -> WorkTile:
+    """This program's tile. Under a causal mask, late queries and early keys have the most work."""
     tiles = (tokens + TILE - 1) // TILE
-    left = tl.num_programs(0) - 1 - tl.program_id(0)  # counted from the end, so that the last set is whole
-    first_set, left = left // (abreast * tiles) * abreast, left % (abreast * tiles)
-    abreast = tl.minimum(abreast, tl.num_programs(0) // tiles - first_set)
-    batch_head = (first_set + left % abreast) * own_heads
-    tile = left // abreast if LATE_FIRST else tiles - 1 - left // abreast
-    return Place(batch_head // heads, batch_head % heads, batch_head % heads // group, tile * TILE)
+    left = tl.num_programs(0) - 1 - tl.program_id(0)  # counted from the end, so the last wave is full
+    first_set, left = left // (heads_per_wave * tiles) * heads_per_wave, left % (heads_per_wave * tiles)
+    heads_per_wave = tl.minimum(heads_per_wave, tl.num_programs(0) // tiles - first_set)
+    batch_head = (first_set + left % heads_per_wave) * heads_per_program
+    tile = left // heads_per_wave if LATE_FIRST else tiles - 1 - left // heads_per_wave
+    return WorkTile(batch_head // heads, batch_head % heads, batch_head % heads // group, tile * TILE)
 
 
 @triton.jit
@@ -94,24 +96,24 @@ def spans_of(table: tl.tensor, mask_rows: tl.tensor, batch: tl.tensor, tokens: t
 
 
 @triton.jit
-def sweep_of(
+def tile_range_of(
     spans: tl.tensor,
     tokens: tl.tensor,
     first: tl.tensor,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
+    OTHER_TILE: tl.constexpr,
     ALIGN: tl.constexpr,
-) -> Sweep:
-    """What the TILE tokens from `first` on meet. Spans never decrease, so the two ends bound them all."""
+) -> TileRange:
+    """The tiles that TILE tokens attend to. Spans never decrease, so the first and last bound them all."""
     last = tl.minimum(first + TILE, tokens) - 1
     any_lo, all_lo = tl.load(spans + first), tl.load(spans + last)
     all_hi, any_hi = tl.load(spans + tokens + first), tl.load(spans + tokens + last)
     start = any_lo // ALIGN * ALIGN
-    count = tl.where(any_hi > any_lo, (any_hi - start + STEP - 1) // STEP, 0)
-    full_to = tl.minimum((all_hi - start) // STEP, count)
-    full_from = tl.minimum((all_lo - start + STEP - 1) // STEP, full_to)
-    # Tokens past the end read as zeros, whose weights could overflow: a short tile is always masked.
-    return Sweep(start, count, tl.where(first + TILE > tokens, full_to, full_from), full_to)
+    count = tl.where(any_hi > any_lo, (any_hi - start + OTHER_TILE - 1) // OTHER_TILE, 0)
+    full_to = tl.minimum((all_hi - start) // OTHER_TILE, count)
+    full_from = tl.minimum((all_lo - start + OTHER_TILE - 1) // OTHER_TILE, full_to)
+    # A partial tile is always masked: tokens past the end read as zeros, whose weights could overflow.
+    return TileRange(start, count, tl.where(first + TILE > tokens, full_to, full_from), full_to)
 
 
 @triton.jit
@@ -121,9 +123,9 @@ def is_early(table: tl.tensor, has_table: tl.tensor, first: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def load_spans(spans: tl.tensor, tokens: tl.tensor, own: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """lo and hi for the tokens `own`, empty past the end."""
-    return tl.load(spans + own, own < tokens, 0), tl.load(spans + tokens + own, own < tokens, 0)
+def load_spans(spans: tl.tensor, tokens: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The spans (lo, hi) of these tokens. Past the last token, they are empty."""
+    return tl.load(spans + rows, rows < tokens, 0), tl.load(spans + tokens + rows, rows < tokens, 0)
 
 
 @triton.jit
@@ -134,5 +136,5 @@ def within(x: tl.tensor, lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def padded(n_queries: tl.tensor) -> tl.tensor:
-    """The length of a row of stats or codes."""
+    """The padded length of a row of LSE, delta or dropout codes."""
     return (n_queries + LARGEST_TILE - 1) // LARGEST_TILE * LARGEST_TILE

@@ -1,4 +1,4 @@
-"""The back end for H100 and H200, in Gluon: TMA loads, wgmma products and specialised warps."""
+"""The back end for H100 and H200, in Gluon: TMA loads, wgmma and warp specialisation."""
 
 import torch
 from torch import Tensor
@@ -25,6 +25,6 @@ def refusal(q: Tensor, v: Tensor) -> str | None:
     for dim in (q.shape[3], v.shape[3]):
         if dim > 256 or dim % 8:
             return f"it takes head sizes that are multiples of 8, up to 256, not {dim}"
-    if batch * heads * (tokens + LARGEST_TILE) >= 2**30:  # the copy engine's coordinates are 32 bits wide
+    if batch * heads * (tokens + LARGEST_TILE) >= 2**30:  # TMA coordinates are 32 bits wide
         return f"{batch} rows of {tokens} tokens and {heads} heads are more than it can address"
     return None

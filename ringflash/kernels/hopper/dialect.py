@@ -38,8 +38,8 @@ def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
-def described(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> TensorDescriptor:
-    """A descriptor of memory that is aligned and not empty, without Triton's slow checks of that."""
+def unchecked_descriptor(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> TensorDescriptor:
+    """A TMA descriptor, without Triton's slow checks. The memory must be aligned and not empty."""
     descriptor, fields = object.__new__(TensorDescriptor), _block_fields(base.dtype, block)
     descriptor.__dict__ = {**fields, "base": base, "shape": list(shape), "strides": list(strides)}
     return descriptor
@@ -47,7 +47,7 @@ def described(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> Tenso
 
 @functools.cache
 def _block_fields(dtype: torch.dtype, block: Sizes) -> dict[str, Any]:
-    """Those of a tensor that is one block."""
+    """The fields that depend only on the dtype and block, from a descriptor that Triton builds."""
     layout = (
         gl.NVMMASharedLayout(0, 32, rank=1)
         if len(block) == 1

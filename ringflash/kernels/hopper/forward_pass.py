@@ -1,9 +1,10 @@
-"""Forward: one warp loads keys and values for two warpgroups, which take turns on the tensor cores.
+"""The forward kernel: a producer warp loads by TMA, and two warpgroups ping-pong on the tensor cores.
 
-A program keeps 128 queries, of one head after another, and sweeps their keys from the last to the first.
+A program takes 128 queries of one or two heads, and loops over their keys from the last tile to the first.
+`WG` is a warpgroup's number, 0 or 1. Each computes 64 of the queries.
 
-bfloat16 has fp32's range, so once every row has a real score, the running maximum is held. If a row's
-sum then grows too large, the row is not stored, and the program sweeps again without holding.
+bfloat16 has fp32's range, so the running maximum is frozen once every row has seen an unmasked score. If
+a row's sum then grows too large, the row is not stored, and a second attempt tracks the maximum throughout.
 """
 
 from typing import NamedTuple
@@ -14,52 +15,52 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ringflash.kernels import fp8
 from ringflash.kernels.common.launcher import Launcher
-from ringflash.kernels.common.operands import early_tiles, ends
-from ringflash.kernels.common.score_mod import Shaping, query_tokens, slope_of
+from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
+from ringflash.kernels.common.score_mod import ScoreMod, query_info, slope_of
 from ringflash.kernels.common.tile_ranges import (
-    Place,
-    Sweep,
-    heads_per_program,
+    TileRange,
+    WorkTile,
+    choose_heads_per_program,
     is_early,
     load_spans,
     padded,
-    place_of,
     query_grid,
     spans_of,
-    sweep_of,
+    tile_range_of,
+    work_tile_of,
 )
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
-from ringflash.kernels.hopper.forward_fp8 import sweep_fp8
+from ringflash.kernels.hopper.forward_fp8 import mainloop_fp8
+from ringflash.kernels.hopper.forward_mainloop import (
+    FREEZE_MAX,
+    PINGPONG,
+    TRACK_MAX,
+    LoopArgs,
+    Pipelines,
+    epilogue,
+    first_key,
+    mainloop,
+    prologue,
+)
 from ringflash.kernels.hopper.forward_state import (
-    Memory,
-    Tile,
+    Outputs,
+    QueryTile,
     batch_head_of,
     load_state,
     pointers,
     store_result,
     store_state,
 )
-from ringflash.kernels.hopper.forward_steps import (
-    HOLD,
-    TRACK,
-    TURN,
-    Channels,
-    Rows,
-    continue_sweep,
-    end_sweep,
-    first_key,
-    start_sweep,
-)
 from ringflash.kernels.hopper.pipeline import (
-    channel,
-    fetch,
-    meet,
-    pass_by,
+    barrier_arrive,
+    barrier_sync,
+    new_pipeline,
     row_numbers,
     slots_for,
     tile,
-    tiles_of,
-    wait_filled,
+    tma_descriptor,
+    tma_load,
+    wait_full,
     width_of,
 )
 
@@ -71,24 +72,24 @@ def forward(
 ) -> None:
     q, k, v, scales = queries.q, keys.k, keys.v, None
     (batch, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
-    state, result = ends(queries, before, after)
+    state, result = state_and_result(queries, before, after)
     value_dim = after[2 if isinstance(after, State) else 0].shape[3]
     if params.fp8:
-        step = 128
-        q, k, v, scales = fp8.operands(q, k, v, step)
-        values = tiles_of(v, v.shape[1], step)
+        block_n = 128
+        q, k, v, scales = fp8.operands(q, k, v, block_n)
+        values = tma_descriptor(v, v.shape[1], block_n)
     else:
-        step = 64 if max(width_of(q), width_of(v)) > 128 else 128
-        values = tiles_of(v, step)
-    own_heads = heads_per_program(heads, batch * heads * -(-n_queries // 128))
-    grid = query_grid(q, k, 128, own_heads)
+        block_n = 64 if max(width_of(q), width_of(v)) > 128 else 128
+        values = tma_descriptor(v, block_n)
+    heads_per_program = choose_heads_per_program(heads, batch * heads * -(-n_queries // 128))
+    grid = query_grid(q, k, 128, heads_per_program)
     _launch(
         grid.programs,
-        tiles_of(q, 64),
-        tiles_of(k, step),
+        tma_descriptor(q, 64),
+        tma_descriptor(k, block_n),
         values,
-        Memory(*state, *result, params.sinks),
-        Shaping.of(params, queries, keys),
+        Outputs(*state, *result, params.sinks),
+        ScoreMod.of(params, queries, keys),
         scales,
         *early_tiles(queries, keys),
         keys.mask.by_query,
@@ -97,37 +98,34 @@ def forward(
         n_keys,
         heads,
         heads // kv_heads,
-        grid.own_heads,
-        grid.abreast,
+        grid.heads_per_program,
+        grid.heads_per_wave,
         int(before is not None),
         int(isinstance(after, Result)),
         value_dim,
     )
 
 
-class Job(NamedTuple):
-    place: Place
-    sweep: Sweep
+class Program(NamedTuple):
+    work: WorkTile
+    kv_range: TileRange
     spans: gl.tensor
     n_queries: gl.tensor
     n_keys: gl.tensor
     heads: gl.tensor
     group: gl.tensor
-    own_heads: gl.tensor
-    resume: gl.tensor
-    finish: gl.tensor
+    heads_per_program: gl.tensor
+    has_state: gl.tensor
+    is_final: gl.tensor
 
 
-_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
-
-
-@gluon.jit(do_not_specialize=[*_SIZES, "has_early", "resume", "finish"])
+@gluon.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
 def forward_kernel(
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
     V: tma.tensor_descriptor,
-    memory: Memory,
-    shaping: Shaping,
+    outputs: Outputs,
+    mod: ScoreMod,
     scales: fp8.Scales,
     early_table: gl.tensor,
     has_early: gl.tensor,
@@ -137,44 +135,47 @@ def forward_kernel(
     n_keys: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
-    own_heads: gl.tensor,
-    abreast: gl.tensor,
-    resume: gl.tensor,
-    finish: gl.tensor,
+    heads_per_program: gl.tensor,
+    heads_per_wave: gl.tensor,
+    has_state: gl.tensor,
+    is_final: gl.tensor,
     VALUE_DIM: gl.constexpr,
 ) -> None:
-    STEP: gl.constexpr = K.block_type.shape[2]
-    HOLDS: gl.constexpr = Q.dtype == gl.bfloat16 and shaping.slopes is None  # ALiBi's scores may keep rising
-    place = place_of(n_queries, heads, group, own_heads, abreast, 128, True)
-    spans = spans_of(by_query, mask_rows, place.batch, n_queries)
-    sweep = sweep_of(spans, n_queries, place.first, 128, STEP, 2 if scales is None else STEP)
-    early = is_early(early_table, has_early, place.first)
-    finish |= early
-    if (sweep.count == 0) & (resume > finish) | (resume & early > 0):
+    BLOCK_N: gl.constexpr = K.block_type.shape[2]
+    MAY_FREEZE: gl.constexpr = Q.dtype == gl.bfloat16 and mod.slopes is None  # ALiBi's scores may keep rising
+    work = work_tile_of(n_queries, heads, group, heads_per_program, heads_per_wave, 128, True)
+    spans = spans_of(by_query, mask_rows, work.batch, n_queries)
+    kv_range = tile_range_of(spans, n_queries, work.first, 128, BLOCK_N, 2 if scales is None else BLOCK_N)
+    early = is_early(early_table, has_early, work.first)
+    is_final |= early
+    if (kv_range.count == 0) & (has_state > is_final) | (has_state & early > 0):
         return
-    sweep = Sweep(sweep.start, gl.maximum(sweep.count, 1), sweep.full_from, sweep.full_to)
-    job = Job(place, sweep, spans, n_queries, n_keys, heads, group, own_heads, resume, finish)
+    kv_range = TileRange(kv_range.start, gl.maximum(kv_range.count, 1), kv_range.full_from, kv_range.full_to)
+    prog = Program(
+        work, kv_range, spans, n_queries, n_keys, heads, group, heads_per_program, has_state, is_final
+    )
 
-    DEPTH: gl.constexpr = 4 if scales is not None and K.block_type.nbytes <= 16384 else 2
-    keys, values = channel(slots_for(K, DEPTH), DEPTH, 1, 2), channel(slots_for(V, DEPTH), DEPTH, 1, 2)
-    channels = Channels(channel(slots_for(Q, 2), 2, 1, 1), keys, values)
+    STAGES: gl.constexpr = 4 if scales is not None and K.block_type.nbytes <= 16384 else 2
+    keys = new_pipeline(slots_for(K, STAGES), STAGES, 1, 2)
+    values = new_pipeline(slots_for(V, STAGES), STAGES, 1, 2)
+    pipes = Pipelines(new_pipeline(slots_for(Q, 2), 2, 1, 1), keys, values)
     ROWS: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    none = gl.zeros([128], gl.int32, ROWS)  # for each row, one bit a head
+    none = gl.zeros([128], gl.int32, ROWS)  # For each row, one overflow bit a head.
     overflowed = gl.allocate_shared_memory(gl.int32, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]), none)
     fence_async_shared()
     attempt = 0
     while attempt < 2:
-        shared = (job, channels, memory, shaping, scales, overflowed, attempt)
+        shared = (prog, pipes, outputs, mod, scales, overflowed, attempt)
         gl.warp_specialize(
             [
-                (_attend, (shared, gl.constexpr(HOLDS), VALUE_DIM, gl.constexpr(0))),
-                (_attend, (shared, gl.constexpr(HOLDS), VALUE_DIM, gl.constexpr(1))),
-                (_load, (job, channels, attempt, Q, K, V)),
+                (_compute, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(0))),
+                (_compute, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(1))),
+                (_load, (prog, pipes, attempt, Q, K, V)),
             ],
             [4, 1],
             [240, 24],
         )
-        attempt += gl.where(gl.max(overflowed.load(ROWS), 0) > 0, 1, 2) if HOLDS else 2
+        attempt += gl.where(gl.max(overflowed.load(ROWS), 0) > 0, 1, 2) if MAY_FREEZE else 2
 
 
 _launch = Launcher(forward_kernel, num_warps=4, enable_fp_fusion=True)
@@ -182,115 +183,111 @@ _launch = Launcher(forward_kernel, num_warps=4, enable_fp_fusion=True)
 
 @gluon.jit
 def _load(
-    job: Job,
-    channels: Channels,
+    prog: Program,
+    pipes: Pipelines,
     attempt: gl.tensor,
     Q: tma.tensor_descriptor,
     K: tma.tensor_descriptor,
     V: tma.tensor_descriptor,
 ) -> None:
-    batch, head, _, first = job.place
-    for task in range(attempt * job.own_heads, (attempt + 1) * job.own_heads):
-        begin, end, kv_head = task * job.sweep.count, (task + 1) * job.sweep.count, head // job.group
+    batch, head, _, first = prog.work
+    for task in range(attempt * prog.heads_per_program, (attempt + 1) * prog.heads_per_program):
+        begin, end = task * prog.kv_range.count, (task + 1) * prog.kv_range.count
+        kv_head = head // prog.group
         for n in range(begin, end):
-            key = first_key(job.sweep, end, n, K.block_type.shape[2])
-            fetch(channels.k, n, K, [batch, kv_head, key, 0])
+            key = first_key(prog.kv_range, end, n, K.block_type.shape[2])
+            tma_load(pipes.k, n, K, [batch, kv_head, key, 0])
             if n == begin:
                 for half in gl.static_range(2):
-                    fetch(channels.q, 2 * task + half, Q, [batch, head, first + 64 * half, 0])
+                    tma_load(pipes.q, 2 * task + half, Q, [batch, head, first + 64 * half, 0])
             if V.dtype == gl.float8e4nv:
-                fetch(channels.v, n, V, [batch, kv_head, 0, key])
+                tma_load(pipes.v, n, V, [batch, kv_head, 0, key])
             else:
-                fetch(channels.v, n, V, [batch, kv_head, key, 0])
+                tma_load(pipes.v, n, V, [batch, kv_head, key, 0])
         head += 1
 
 
 @gluon.jit
-def _attend(shared: gl.tuple, HOLDS: gl.constexpr, VALUE_DIM: gl.constexpr, HALF: gl.constexpr) -> None:
-    """One warpgroup's 64 queries."""
-    job, channels, memory, shaping, scales, overflowed, attempt = shared
-    STEP: gl.constexpr = channels.k.slots.shape[3]
-    WIDTH: gl.constexpr = channels.v.slots.shape[4 if scales is None else 3]
-    if HALF == 1:
-        pass_by(TURN)
-    for member in range(job.own_heads):
-        task = attempt * job.own_heads + member
-        own = Tile(
-            job.place.batch, job.place.head + member, job.place.first + 64 * HALF, job.heads, job.n_queries
+def _compute(shared: gl.tuple, MAY_FREEZE: gl.constexpr, VALUE_DIM: gl.constexpr, WG: gl.constexpr) -> None:
+    """A consumer warpgroup: attention for its 64 queries, in each of the program's heads."""
+    prog, pipes, outputs, mod, scales, overflowed, attempt = shared
+    BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
+    WIDTH: gl.constexpr = pipes.v.slots.shape[4 if scales is None else 3]
+    if WG == 1:
+        barrier_arrive(PINGPONG)
+    for nth_head in range(prog.heads_per_program):
+        task = attempt * prog.heads_per_program + nth_head
+        q_tile = QueryTile(
+            prog.work.batch, prog.work.head + nth_head, prog.work.first + 64 * WG, prog.heads, prog.n_queries
         )
-        rows = _rows(job, channels, shaping, own, task, HALF)
-        m, l, o = load_state(memory, own, job.resume, STEP, WIDTH, VALUE_DIM)
-        wait_filled(channels.q, 2 * task + HALF)
+        loop = _loop_args(prog, pipes, mod, q_tile, task, WG)
+        m, l, o = load_state(outputs, q_tile, prog.has_state, BLOCK_N, WIDTH, VALUE_DIM)
+        wait_full(pipes.q, 2 * task + WG)
         if scales is None:
-            m, l, o = _sweep(m, l, o, rows, channels, shaping, attempt, HOLDS, HALF)
+            m, l, o = _attend_16bit(m, l, o, loop, pipes, mod, attempt, MAY_FREEZE, WG)
         else:
-            m, l, o = sweep_fp8(m, l, o, rows, channels, shaping, _scales(job, channels, scales, own), HALF)
+            m, l, o = mainloop_fp8(m, l, o, loop, pipes, mod, _scales(prog, pipes, scales, q_tile), WG)
 
         wanted = gl.full([64], True, gl.int1, l.type.layout)
-        if HOLDS:
-            wanted = _settle(overflowed.slice(64 * HALF, 64), l, attempt, member)
-        if job.finish > 0:
-            store_result(memory, own, m, l, o, VALUE_DIM)
+        if MAY_FREEZE:
+            wanted = _rows_to_store(overflowed.slice(64 * WG, 64), l, attempt, nth_head)
+        if prog.is_final > 0:
+            store_result(outputs, q_tile, m, l, o, VALUE_DIM)
         else:
-            store_state(memory, own, m, l, o, wanted, VALUE_DIM)
-    if HALF == 0:
-        meet(TURN)
+            store_state(outputs, q_tile, m, l, o, wanted, VALUE_DIM)
+    if WG == 0:
+        barrier_sync(PINGPONG)
 
 
 @gluon.jit
-def _rows(
-    job: Job,
-    channels: Channels,
-    shaping: Shaping,
-    own: Tile,
-    task: gl.tensor,
-    HALF: gl.constexpr,
-) -> Rows:
-    STEP: gl.constexpr = channels.k.slots.shape[3]
-    rows = own.first + row_numbers(STEP)[:, None]
-    lo, hi = load_spans(job.spans, job.n_queries, rows)
-    slope = slope_of(shaping, batch_head_of(own))
-    query = query_tokens(shaping, rows, batch_head_of(own) * padded(job.n_queries))
-    return Rows(tile(channels.q, HALF), job.sweep, (task + 1) * job.sweep.count, lo, hi, slope, query)
+def _loop_args(
+    prog: Program, pipes: Pipelines, mod: ScoreMod, q_tile: QueryTile, task: gl.tensor, WG: gl.constexpr
+) -> LoopArgs:
+    BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
+    rows = q_tile.first + row_numbers(BLOCK_N)[:, None]
+    lo, hi = load_spans(prog.spans, prog.n_queries, rows)
+    slope = slope_of(mod, batch_head_of(q_tile))
+    query = query_info(mod, rows, batch_head_of(q_tile) * padded(prog.n_queries))
+    return LoopArgs(tile(pipes.q, WG), prog.kv_range, (task + 1) * prog.kv_range.count, lo, hi, slope, query)
 
 
 @gluon.jit
-def _scales(job: Job, channels: Channels, scales: fp8.Scales, own: Tile) -> fp8.Scales:
-    """The scales of these queries, and where those of their key head's tiles start."""
-    STEP: gl.constexpr = channels.k.slots.shape[3]
-    at, exists = pointers(scales.q, own, row_numbers(STEP), 0, (channels.q.slots.shape[4] + fp8.TAIL) // 4)
-    first = batch_head_of(own) // job.group * (job.n_keys // STEP + 1)  # One more tile follows the last key.
+def _scales(prog: Program, pipes: Pipelines, scales: fp8.Scales, q_tile: QueryTile) -> fp8.Scales:
+    """The FP8 scales of these queries, and pointers to those of their KV head's tiles."""
+    BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
+    at, exists = pointers(scales.q, q_tile, row_numbers(BLOCK_N), 0, (pipes.q.slots.shape[4] + fp8.TAIL) // 4)
+    first = batch_head_of(q_tile) // prog.group * (prog.n_keys // BLOCK_N + 1)  # as `fp8._blocks` counts
     return fp8.Scales(gl.load(at, exists, 1.0), scales.k + first, scales.v + first)
 
 
 @gluon.jit
-def _sweep(
+def _attend_16bit(
     m: gl.tensor,
     l: gl.tensor,
     o: gl.tensor,
-    rows: Rows,
-    channels: Channels,
-    shaping: Shaping,
+    loop: LoopArgs,
+    pipes: Pipelines,
+    mod: ScoreMod,
     attempt: gl.tensor,
-    HOLDS: gl.constexpr,
-    HALF: gl.constexpr,
+    MAY_FREEZE: gl.constexpr,
+    WG: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    sums, held = start_sweep(m, l, o, rows, channels, shaping), rows.end
-    if HOLDS:
-        # Each row's last key lies in or above the first tile that every row reaches.
-        held -= gl.where(attempt == 0, gl.maximum(rows.sweep.full_to - 1, 0), 0)
-    sums = continue_sweep(sums, rows, channels, shaping, rows.end - rows.sweep.count + 1, held, TRACK, HALF)
-    if HOLDS:
-        sums = continue_sweep(sums, rows, channels, shaping, held, rows.end, HOLD, HALF)
-    return sums.m, sums.l, end_sweep(sums, rows, channels, HALF)
+    acc, frozen_from = prologue(m, l, o, loop, pipes, mod), loop.end
+    if MAY_FREEZE:
+        # Tile full_to - 1 lies below every row's `hi`, so after it every row has seen its last key.
+        frozen_from -= gl.where(attempt == 0, gl.maximum(loop.kv_range.full_to - 1, 0), 0)
+    acc = mainloop(acc, loop, pipes, mod, loop.end - loop.kv_range.count + 1, frozen_from, TRACK_MAX, WG)
+    if MAY_FREEZE:
+        acc = mainloop(acc, loop, pipes, mod, frozen_from, loop.end, FREEZE_MAX, WG)
+    return acc.m, acc.l, epilogue(acc, loop, pipes, WG)
 
 
 @gluon.jit
-def _settle(
-    flags: gl.shared_memory_descriptor, l: gl.tensor, attempt: gl.tensor, member: gl.tensor
+def _rows_to_store(
+    flags: gl.shared_memory_descriptor, l: gl.tensor, attempt: gl.tensor, nth_head: gl.tensor
 ) -> gl.tensor:
-    """The rows to store: at first those in range, and in a second attempt the others."""
+    """Flag the rows whose sums overflowed. The first attempt stores the others, and the second these."""
     bits = flags.load(l.type.layout)
-    bits |= gl.where((l < LARGEST_SUM) | (attempt > 0), 0, 1 << member)
+    bits |= gl.where((l < LARGEST_SUM) | (attempt > 0), 0, 1 << nth_head)
     flags.store(bits)
-    return (bits >> member & 1) == attempt
+    return (bits >> nth_head & 1) == attempt

@@ -1,15 +1,17 @@
-"""Where the forward kernel's sums come from, and where they go."""
+"""Loading and storing the online softmax state (m, l, O), and storing the final output and LSE."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ringflash.kernels.common.score_mod import LOWEST, finished
+from ringflash.kernels.common.score_mod import LOWEST, finalize
 from ringflash.kernels.hopper.pipeline import by_row, column_numbers, row_numbers, zeros
 
 
-class Memory(NamedTuple):
+class Outputs(NamedTuple):
+    """Pointers to `contract.State` and `contract.Result`, and to the sinks that the result includes."""
+
     m: Any
     l: Any
     o: Any
@@ -18,7 +20,7 @@ class Memory(NamedTuple):
     sinks: Any
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     """64 queries of one head."""
 
     batch: gl.tensor
@@ -29,59 +31,70 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def batch_head_of(own: Tile) -> gl.tensor:
-    return own.batch.to(gl.int64) * own.heads + own.head
+def batch_head_of(q_tile: QueryTile) -> gl.tensor:
+    return q_tile.batch.to(gl.int64) * q_tile.heads + q_tile.head
 
 
 @gluon.jit
 def pointers(
-    base: gl.tensor, own: Tile, rows: gl.tensor, dims: gl.tensor, DIM: gl.constexpr
+    base: gl.tensor, q_tile: QueryTile, rows: gl.tensor, dims: gl.tensor, DIM: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The tile's `rows` in a contiguous (batch, queries, heads, DIM), and which elements exist."""
-    base += ((own.batch.to(gl.int64) * own.n_queries + own.first) * own.heads + own.head) * DIM
-    return base + rows * (own.heads * DIM) + dims, (rows < own.n_queries - own.first) & (dims < DIM)
+    """The tile's `rows` in a contiguous (batch, queries, heads, DIM), and which are in bounds."""
+    base += ((q_tile.batch.to(gl.int64) * q_tile.n_queries + q_tile.first) * q_tile.heads + q_tile.head) * DIM
+    return base + rows * (q_tile.heads * DIM) + dims, (rows < q_tile.n_queries - q_tile.first) & (dims < DIM)
 
 
 @gluon.jit
 def load_state(
-    memory: Memory, own: Tile, resume: gl.tensor, STEP: gl.constexpr, WIDTH: gl.constexpr, DIM: gl.constexpr
+    outputs: Outputs,
+    q_tile: QueryTile,
+    has_state: gl.tensor,
+    BLOCK_N: gl.constexpr,
+    WIDTH: gl.constexpr,
+    DIM: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    rows, o = own.first + row_numbers(STEP), zeros(WIDTH)
+    rows, o = q_tile.first + row_numbers(BLOCK_N), zeros(WIDTH)
     m, l = gl.full_like(rows, LOWEST, dtype=gl.float32), gl.zeros_like(rows, dtype=gl.float32)
-    if resume > 0:
-        row_at, live = batch_head_of(own) * own.n_queries + rows, rows < own.n_queries
-        at, exists = pointers(memory.o, own, row_numbers(WIDTH)[:, None], column_numbers(WIDTH)[None, :], DIM)
-        m, l = gl.load(memory.m + row_at, live, LOWEST), gl.load(memory.l + row_at, live, 0.0)
+    if has_state > 0:
+        row_at, live = batch_head_of(q_tile) * q_tile.n_queries + rows, rows < q_tile.n_queries
+        at, exists = pointers(
+            outputs.o, q_tile, row_numbers(WIDTH)[:, None], column_numbers(WIDTH)[None, :], DIM
+        )
+        m, l = gl.load(outputs.m + row_at, live, LOWEST), gl.load(outputs.l + row_at, live, 0.0)
         o = gl.load(at, exists, 0.0)
     return m, l, o
 
 
 @gluon.jit
 def store_state(
-    memory: Memory, own: Tile, m: gl.tensor, l: gl.tensor, o: gl.tensor, wanted: gl.tensor, DIM: gl.constexpr
+    outputs: Outputs,
+    q_tile: QueryTile,
+    m: gl.tensor,
+    l: gl.tensor,
+    o: gl.tensor,
+    wanted: gl.tensor,
+    DIM: gl.constexpr,
 ) -> None:
-    rows = own.first + gl.arange(0, 64, m.type.layout)
-    row_at, live = batch_head_of(own) * own.n_queries + rows, wanted & (rows < own.n_queries)
+    rows = q_tile.first + gl.arange(0, 64, m.type.layout)
+    row_at, live = batch_head_of(q_tile) * q_tile.n_queries + rows, wanted & (rows < q_tile.n_queries)
     at, exists = pointers(
-        memory.o, own, row_numbers(o.shape[1])[:, None], column_numbers(o.shape[1])[None, :], DIM
+        outputs.o, q_tile, row_numbers(o.shape[1])[:, None], column_numbers(o.shape[1])[None, :], DIM
     )
-    gl.store(memory.m + row_at, m, live)
-    gl.store(memory.l + row_at, l, live)
+    gl.store(outputs.m + row_at, m, live)
+    gl.store(outputs.l + row_at, l, live)
     gl.store(at, o, exists & by_row(wanted, o))
 
 
 @gluon.jit
 def store_result(
-    memory: Memory, own: Tile, m: gl.tensor, l: gl.tensor, o: gl.tensor, DIM: gl.constexpr
+    outputs: Outputs, q_tile: QueryTile, m: gl.tensor, l: gl.tensor, o: gl.tensor, DIM: gl.constexpr
 ) -> None:
-    lse, factor = finished(m, l, memory.sinks, own.head)
-    rows = own.first + gl.arange(0, 64, m.type.layout)
-    gl.store(memory.lse + batch_head_of(own) * own.n_queries + rows, lse, rows < own.n_queries)
+    lse, factor = finalize(m, l, outputs.sinks, q_tile.head)
+    rows = q_tile.first + gl.arange(0, 64, m.type.layout)
+    gl.store(outputs.lse + batch_head_of(q_tile) * q_tile.n_queries + rows, lse, rows < q_tile.n_queries)
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    out = gl.convert_layout((o * by_row(factor, o)).to(memory.out.dtype.element_ty), LINES)
-    lines, dims = (
-        gl.arange(0, 64, gl.SliceLayout(1, LINES)),
-        gl.arange(0, o.shape[1], gl.SliceLayout(0, LINES)),
-    )
-    at, exists = pointers(memory.out, own, lines[:, None], dims[None, :], DIM)
+    out = gl.convert_layout((o * by_row(factor, o)).to(outputs.out.dtype.element_ty), LINES)
+    lines = gl.arange(0, 64, gl.SliceLayout(1, LINES))
+    dims = gl.arange(0, o.shape[1], gl.SliceLayout(0, LINES))
+    at, exists = pointers(outputs.out, q_tile, lines[:, None], dims[None, :], DIM)
     gl.store(at, out, exists)

@@ -1,4 +1,4 @@
-"""Moving tiles between warps that do different jobs."""
+"""What both Hopper kernels are built from: TMA pipelines, named barriers and wgmma layouts."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ringflash.kernels.common.operands import aligned, tile_width
-from ringflash.kernels.hopper.dialect import copy_to_shared, described
+from ringflash.kernels.hopper.dialect import copy_to_shared, unchecked_descriptor
 
 _FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
     "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
@@ -21,25 +21,25 @@ def width_of(x: Tensor) -> int:
     return tile_width(x.shape[3], 64)
 
 
-def tiles_of(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
-    """`x` for the copy engine, which takes [batch, head, token, dim] and reads zeros past the ends."""
+def tma_descriptor(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
+    """Its coordinates are [batch, head, token, dim], and whatever is out of bounds reads as zero."""
     base, shape, strides = aligned(x)
-    return described(base, shape, strides, (1, 1, rows, columns or width_of(x)))
+    return unchecked_descriptor(base, shape, strides, (1, 1, rows, columns or width_of(x)))
 
 
-class Channel(NamedTuple):
-    """Slots that numbered items take in turn. A slot is filled again once it is released."""
+class Pipeline(NamedTuple):
+    """A circular buffer in shared memory. Item n uses stage n % stages, with two mbarriers a stage."""
 
     slots: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
-    drained: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def channel(
-    slots: gl.shared_memory_descriptor, DEPTH: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
-) -> Channel:
-    return Channel(slots, barriers(DEPTH, WRITERS), barriers(DEPTH, READERS))
+def new_pipeline(
+    slots: gl.shared_memory_descriptor, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+) -> Pipeline:
+    return Pipeline(slots, barriers(STAGES, WRITERS), barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -56,77 +56,78 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def place_in(ch: Channel, n: gl.tensor) -> gl.tensor:
-    return (gl.to_tensor(n).to(gl.uint32) % ch.filled.shape[0]).to(gl.int32)
+def stage_of(pipe: Pipeline, n: gl.tensor) -> gl.tensor:
+    return (gl.to_tensor(n).to(gl.uint32) % pipe.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _lap(ch: Channel, n: gl.tensor) -> gl.tensor:
-    return (gl.to_tensor(n).to(gl.uint32) // ch.filled.shape[0] & 1).to(gl.int32)
+def _phase_of(pipe: Pipeline, n: gl.tensor) -> gl.tensor:
+    return (gl.to_tensor(n).to(gl.uint32) // pipe.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
 def matrix(slot: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    """A tile without the copy engine's two leading dimensions."""
+    """A tile without TMA's batch and head dimensions."""
     return slot.reshape([slot.shape[2], slot.shape[3]])
 
 
 @gluon.jit
-def tile(ch: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
-    return matrix(ch.slots.index(place_in(ch, n)))
+def tile(pipe: Pipeline, n: gl.tensor) -> gl.shared_memory_descriptor:
+    return matrix(pipe.slots.index(stage_of(pipe, n)))
 
 
 @gluon.jit
-def expect(ch: Channel, n: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Wait for room for item n. Returns the barrier that its copies must signal."""
-    wait_drained(ch, n)
-    mbarrier.expect(ch.filled.index(place_in(ch, n)), BYTES)
-    return ch.filled.index(place_in(ch, n))
+def acquire(pipe: Pipeline, n: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Wait until item n's stage is empty. Returns the mbarrier that its TMA loads must signal."""
+    wait_empty(pipe, n)
+    mbarrier.expect(pipe.full.index(stage_of(pipe, n)), BYTES)
+    return pipe.full.index(stage_of(pipe, n))
 
 
 @gluon.jit
-def fetch(ch: Channel, n: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
-    """Have the copy engine load item n."""
-    copy_to_shared(source, at, expect(ch, n, source.block_type.nbytes), ch.slots.index(place_in(ch, n)))
+def tma_load(pipe: Pipeline, n: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
+    copy_to_shared(
+        source, at, acquire(pipe, n, source.block_type.nbytes), pipe.slots.index(stage_of(pipe, n))
+    )
 
 
 @gluon.jit
-def wait_drained(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
-    mbarrier.wait(ch.drained.index(place_in(ch, n)), _lap(ch, n) ^ 1, pred=exists)
+def wait_empty(pipe: Pipeline, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.wait(pipe.empty.index(stage_of(pipe, n)), _phase_of(pipe, n) ^ 1, pred=exists)
 
 
 @gluon.jit
-def wait_filled(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
-    mbarrier.wait(ch.filled.index(place_in(ch, n)), _lap(ch, n), pred=exists)
+def wait_full(pipe: Pipeline, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.wait(pipe.full.index(stage_of(pipe, n)), _phase_of(pipe, n), pred=exists)
 
 
 @gluon.jit
-def publish(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
-    mbarrier.arrive(ch.filled.index(place_in(ch, n)), pred=exists)
+def mark_full(pipe: Pipeline, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.arrive(pipe.full.index(stage_of(pipe, n)), pred=exists)
 
 
 @gluon.jit
-def release(ch: Channel, n: gl.tensor, exists: gl.tensor = True) -> None:
-    mbarrier.arrive(ch.drained.index(place_in(ch, n)), pred=exists)
+def release(pipe: Pipeline, n: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.arrive(pipe.empty.index(stage_of(pipe, n)), pred=exists)
 
 
 @gluon.jit
-def meet(barrier: gl.constexpr) -> None:
-    """Wait until the other warpgroup has met or passed this named barrier. Triton uses 0 to 5."""
+def barrier_sync(barrier: gl.constexpr) -> None:
+    """Wait until the other warpgroup has arrived at this named barrier. Triton itself uses 0 to 5."""
     asm: gl.constexpr = "bar.sync $1, 256; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(asm, "=r,r", [gl.to_tensor(barrier)], gl.int32, False, 1)
 
 
 @gluon.jit
-def pass_by(barrier: gl.constexpr) -> None:
+def barrier_arrive(barrier: gl.constexpr) -> None:
     asm: gl.constexpr = "bar.arrive $1, 256; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(asm, "=r,r", [gl.to_tensor(barrier)], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
-    """How a warpgroup holds a product of 64 rows. An instruction sums 16 terms, or in FP8 32."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
+def mma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
+    """The layout of a warpgroup's accumulator of 64 rows. A wgmma's `k` is 16, or 32 in FP8."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, k])
 
 
 @gluon.jit
@@ -141,7 +142,7 @@ def column_numbers(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def in_spans(lo: gl.tensor, hi: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """lo <= column < hi, as one bit for each of a thread's columns: two neighbours in every eight.
+    """lo <= column < hi, through a bit mask of the columns that a thread holds (two in every eight).
 
     Comparing each column would take twice the instructions, and a register for each column's number.
     """
@@ -162,7 +163,7 @@ def add_rows(
 ) -> None:
     """Add `x` to the first `rows` rows and COLUMNS columns at `total`.
 
-    Its other rows must be zero. They go to the last row, since a mask would cost a branch an element.
+    The rest of `x` must be zero. It is added to the last row, since a mask would cost a branch an element.
     """
     columns = column_numbers(x.shape[1])[None, :]
     total += gl.minimum(row_numbers(x.shape[1])[:, None], rows - 1).to(gl.int64) * stride
@@ -170,28 +171,28 @@ def add_rows(
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr, DEPTH: gl.constexpr = 16) -> gl.tensor:
-    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS, DEPTH))
+def zeros(COLUMNS: gl.constexpr, K: gl.constexpr = 16) -> gl.tensor:
+    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS, K))
 
 
 @gluon.jit
-def plain(x: gl.tensor) -> gl.tensor:
-    """A product in the layout of 16-bit ones. No data moves."""
+def to_16bit_layout(x: gl.tensor) -> gl.tensor:
+    """An FP8 matmul's accumulator, in the layout of a 16-bit one's. No data moves."""
     return gl.convert_layout(x, mma_layout(x.shape[1]), assert_trivial=True)
 
 
 @gluon.jit
-def by_row(x: gl.tensor, product: gl.tensor) -> gl.tensor:
-    """One value a row, to broadcast over `product`. No data moves."""
-    return gl.convert_layout(x, gl.SliceLayout(1, product.type.layout), assert_trivial=True)[:, None]
+def by_row(x: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """One value a row, to broadcast over `acc`. No data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
 def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    """`x`, rounded and ready for x @ right.
+    """`x` as the register operand of the wgmma x @ right, in the dtype of `right`.
 
-    In FP8 a thread must give four neighbouring columns, and holds two pairs that lie eight apart.
-    They are taken as they are, and the rows of `right` are stored in the matching order.
+    An FP8 wgmma wants four neighbouring columns from each thread, which holds two pairs that lie eight
+    apart. Instead of shuffling them, we store the rows of `right` in the matching order.
     """
     if right.dtype == gl.float8e4nv:
         x = x.reshape([64, x.shape[1] // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
@@ -204,6 +205,6 @@ def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def start_product(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> Any:
+def start_matmul(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> Any:
     total = zeros(b.shape[1], 256 // b.dtype.primitive_bitwidth)
     return warpgroup_mma(a, b, total, use_acc=False, is_async=True)

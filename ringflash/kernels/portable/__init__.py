@@ -6,7 +6,7 @@ from torch import Tensor
 from ringflash.kernels.common.target import interpreting
 from ringflash.kernels.portable.backward_pass import backward
 from ringflash.kernels.portable.forward_pass import forward
-from ringflash.kernels.portable.rows import rounded, row_stats
+from ringflash.kernels.portable.rowwise import rounded, row_stats
 
 NAME = "portable"
 

@@ -1,18 +1,19 @@
 """Backward in two kernels, one for dQ and one for dK and dV.
 
-That takes seven products where five would do, but dQ then needs no atomic additions.
+That takes seven matmuls where five would do, but dQ then needs no atomic additions.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS
 from ringflash.kernels.common.score_mod import (
-    Shaping,
+    ScoreMod,
     dropped,
-    key_tokens,
+    key_info,
     logits,
-    query_tokens,
+    query_info,
     score_gradient,
     slope_of,
     weights,
@@ -21,26 +22,24 @@ from ringflash.kernels.common.tile_ranges import (
     key_grid,
     load_spans,
     padded,
-    place_of,
     query_grid,
     spans_of,
-    sweep_of,
+    tile_range_of,
     within,
+    work_tile_of,
 )
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.portable.tiles import (
     Source,
     dense_tile,
     load_tile,
-    product,
+    matmul,
     source,
-    step_start,
-    steps_in,
+    tile_count,
+    tile_start,
     tiles_for,
     width,
 )
-
-_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "own_heads", "abreast"]
 
 
 def backward(
@@ -49,14 +48,14 @@ def backward(
     add_dq(queries, keys, params, dout, stats, sums.dq)
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dkdv", queries.q, keys.v)
-    grid = key_grid(queries.q, keys, tiles.own, params.deterministic)
+    grid = key_grid(queries.q, keys, tiles.resident, params.deterministic)
     dkdv_kernel[(grid.programs,)](
-        *(source(x, tiles.step) for x in (queries.q, dout)),
-        *(source(x, tiles.own) for x in (keys.k, keys.v)),
+        *(source(x, tiles.streamed) for x in (queries.q, dout)),
+        *(source(x, tiles.resident) for x in (keys.k, keys.v)),
         stats,
         sums.dk,
         sums.dv,
-        Shaping.of(params, queries, keys),
+        ScoreMod.of(params, queries, keys),
         params.scale,
         keys.mask.by_key,
         len(keys.mask.by_key),
@@ -64,11 +63,11 @@ def backward(
         n_keys,
         heads,
         heads // kv_heads,
-        grid.own_heads,
-        grid.abreast,
+        grid.heads_per_program,
+        grid.heads_per_wave,
         DIM=dim,
         VALUE_DIM=value_dim,
-        **tiles.options(),
+        **tiles.options("dkdv"),
     )
 
 
@@ -83,28 +82,28 @@ def add_dq(
 ) -> None:
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dq", queries.q, keys.v)
-    grid = query_grid(queries.q, keys.k, tiles.own)
+    grid = query_grid(queries.q, keys.k, tiles.resident)
     dq_kernel[(grid.programs,)](
-        *(source(x, tiles.own) for x in (queries.q, dout)),
-        *(source(x, tiles.step) for x in (keys.k, keys.v)),
+        *(source(x, tiles.resident) for x in (queries.q, dout)),
+        *(source(x, tiles.streamed) for x in (keys.k, keys.v)),
         stats,
         dq,
-        Shaping.of(params, queries, keys),
+        ScoreMod.of(params, queries, keys),
         keys.mask.by_query,
         len(keys.mask.by_query),
         n_queries,
         n_keys,
         heads,
         heads // kv_heads,
-        grid.abreast,
+        grid.heads_per_wave,
         DIM=dim,
         VALUE_DIM=value_dim,
         HARDWARE_TANH=hardware_tanh and params.softcap is not None,
-        **tiles.options(),
+        **tiles.options("dq"),
     )
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
 def dq_kernel(
     Q: "Source",
     DOut: "Source",
@@ -112,54 +111,54 @@ def dq_kernel(
     V: "Source",
     stats: tl.tensor,
     DQ: tl.tensor,
-    shaping: Shaping,
+    mod: ScoreMod,
     by_query: tl.tensor,
     mask_rows: tl.tensor,
     n_queries: tl.tensor,
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    abreast: tl.tensor,
+    heads_per_wave: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     HARDWARE_TANH: tl.constexpr,
-    OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    batch, head, kv_head, first = place_of(n_queries, heads, group, 1, abreast, OWN, True)
+    batch, head, kv_head, first = work_tile_of(n_queries, heads, group, 1, heads_per_wave, BLOCK_M, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
-    sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
-    if sweep.count == 0:
+    kv_range = tile_range_of(spans, n_queries, first, BLOCK_M, BLOCK_N, 2)
+    if kv_range.count == 0:
         return
 
-    rows = first + tl.arange(0, OWN)
+    rows = first + tl.arange(0, BLOCK_M)
     batch_head = batch.to(tl.int64) * heads + head
     stats_row = batch_head * padded(n_queries)
     lse = tl.load(stats + 2 * stats_row + rows)[:, None]
     delta = tl.load(stats + 2 * stats_row + padded(n_queries) + rows)[:, None]
-    q = load_tile(Q, batch, head, first, n_queries, OWN, DIM)
-    dout = load_tile(DOut, batch, head, first, n_queries, OWN, VALUE_DIM)
+    q = load_tile(Q, batch, head, first, n_queries, BLOCK_M, DIM)
+    dout = load_tile(DOut, batch, head, first, n_queries, BLOCK_M, VALUE_DIM)
     lo, hi = load_spans(spans, n_queries, rows[:, None])
-    slope, query = slope_of(shaping, batch_head), query_tokens(shaping, rows[:, None], stats_row)
-    dq = tl.zeros([OWN, width(DIM)], tl.float32)
+    slope, query = slope_of(mod, batch_head), query_info(mod, rows[:, None], stats_row)
+    dq = tl.zeros([BLOCK_M, width(DIM)], tl.float32)
     for MASKED in tl.static_range(2):
-        for n in range(steps_in(sweep, MASKED)):
-            start = step_start(sweep, n, MASKED, STEP)
-            columns = start + tl.arange(0, STEP)[None, :]
-            key = key_tokens(shaping, columns)
-            k = load_tile(K, batch, kv_head, start, n_keys, STEP, DIM)
-            v = load_tile(V, batch, kv_head, start, n_keys, STEP, VALUE_DIM)
-            s, dp = product(q, k.T), product(dout, v.T)
-            x, cap_slope = logits(s, shaping, slope, query, key, HARDWARE_TANH)
+        for n in range(tile_count(kv_range, MASKED)):
+            start = tile_start(kv_range, n, MASKED, BLOCK_N)
+            columns = start + tl.arange(0, BLOCK_N)[None, :]
+            key = key_info(mod, columns)
+            k = load_tile(K, batch, kv_head, start, n_keys, BLOCK_N, DIM)
+            v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
+            s, dp = matmul(q, k.T), matmul(dout, v.T)
+            x, cap_slope = logits(s, mod, slope, query, key, HARDWARE_TANH)
             if MASKED:
                 x = tl.where(within(columns, lo, hi), x, float("-inf"))
-            ds = score_gradient(weights(x, shaping, lse), dp, delta, cap_slope, shaping, query, key)
-            dq = product(ds, k, dq)
+            ds = score_gradient(weights(x, mod, lse), dp, delta, cap_slope, mod, query, key)
+            dq = matmul(ds, k, dq)
     at, exists = dense_tile(batch, head, rows, n_queries, heads, DIM)
     tl.store(DQ + at, tl.load(DQ + at, exists) + dq, exists)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
 def dkdv_kernel(
     Q: "Source",
     DOut: "Source",
@@ -168,7 +167,7 @@ def dkdv_kernel(
     stats: tl.tensor,
     DK: tl.tensor,
     DV: tl.tensor,
-    shaping: Shaping,
+    mod: ScoreMod,
     scale: tl.tensor,
     by_key: tl.tensor,
     mask_rows: tl.tensor,
@@ -176,47 +175,49 @@ def dkdv_kernel(
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    own_heads: tl.tensor,
-    abreast: tl.tensor,
+    heads_per_program: tl.tensor,
+    heads_per_wave: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    """Scores are transposed here: (keys, queries)."""
-    batch, first_head, kv_head, first = place_of(n_keys, heads, group, own_heads, abreast, OWN, False)
+    """A program holds BLOCK_N keys and loops over queries, so scores are transposed: (keys, queries)."""
+    batch, first_head, kv_head, first = work_tile_of(
+        n_keys, heads, group, heads_per_program, heads_per_wave, BLOCK_N, False
+    )
     spans = spans_of(by_key, mask_rows, batch, n_keys)
-    sweep = sweep_of(spans, n_keys, first, OWN, STEP, STEP)
-    if sweep.count == 0:
+    q_range = tile_range_of(spans, n_keys, first, BLOCK_N, BLOCK_M, BLOCK_M)
+    if q_range.count == 0:
         return
 
-    own = first + tl.arange(0, OWN)
-    k = load_tile(K, batch, kv_head, first, n_keys, OWN, DIM)
-    v = load_tile(V, batch, kv_head, first, n_keys, OWN, VALUE_DIM)
-    lo, hi = load_spans(spans, n_keys, own[:, None])
-    key = key_tokens(shaping, own[:, None])
-    dk, dv = tl.zeros([OWN, width(DIM)], tl.float32), tl.zeros([OWN, width(VALUE_DIM)], tl.float32)
-    for member in range(own_heads):
-        head = first_head + member
+    columns = first + tl.arange(0, BLOCK_N)
+    k = load_tile(K, batch, kv_head, first, n_keys, BLOCK_N, DIM)
+    v = load_tile(V, batch, kv_head, first, n_keys, BLOCK_N, VALUE_DIM)
+    lo, hi = load_spans(spans, n_keys, columns[:, None])
+    key = key_info(mod, columns[:, None])
+    dk, dv = tl.zeros([BLOCK_N, width(DIM)], tl.float32), tl.zeros([BLOCK_N, width(VALUE_DIM)], tl.float32)
+    for nth_head in range(heads_per_program):
+        head = first_head + nth_head
         batch_head = batch.to(tl.int64) * heads + head
-        stats_row, slope = batch_head * padded(n_queries), slope_of(shaping, batch_head)
+        stats_row, slope = batch_head * padded(n_queries), slope_of(mod, batch_head)
         for MASKED in tl.static_range(2):
-            for n in range(steps_in(sweep, MASKED)):
-                start = step_start(sweep, n, MASKED, STEP)
-                rows = start + tl.arange(0, STEP)
-                query = query_tokens(shaping, rows[None, :], stats_row)
+            for n in range(tile_count(q_range, MASKED)):
+                start = tile_start(q_range, n, MASKED, BLOCK_M)
+                rows = start + tl.arange(0, BLOCK_M)
+                query = query_info(mod, rows[None, :], stats_row)
                 lse = tl.load(stats + 2 * stats_row + rows)[None, :]
                 delta = tl.load(stats + 2 * stats_row + padded(n_queries) + rows)[None, :]
-                q = load_tile(Q, batch, head, start, n_queries, STEP, DIM)
-                dout = load_tile(DOut, batch, head, start, n_queries, STEP, VALUE_DIM)
-                s, dp = product(k, q.T), product(v, dout.T)
-                x, cap_slope = logits(s, shaping, slope, query, key, False)
+                q = load_tile(Q, batch, head, start, n_queries, BLOCK_M, DIM)
+                dout = load_tile(DOut, batch, head, start, n_queries, BLOCK_M, VALUE_DIM)
+                s, dp = matmul(k, q.T), matmul(v, dout.T)
+                x, cap_slope = logits(s, mod, slope, query, key, False)
                 if MASKED:
                     x = tl.where(within(rows[None, :], lo, hi), x, float("-inf"))
-                p = weights(x, shaping, lse)
-                dv = product(dropped(p, shaping, query, key), dout, dv)
-                dk = product(score_gradient(p, dp, delta, cap_slope, shaping, query, key), q, dk)
-    at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, DIM)
+                p = weights(x, mod, lse)
+                dv = matmul(dropped(p, mod, query, key), dout, dv)
+                dk = matmul(score_gradient(p, dp, delta, cap_slope, mod, query, key), q, dk)
+    at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, DIM)
     tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
-    at, exists = dense_tile(batch, kv_head, own, n_keys, heads // group, VALUE_DIM)
+    at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, VALUE_DIM)
     tl.atomic_add(DV + at, dv, exists, sem="relaxed")

@@ -1,17 +1,17 @@
-"""Forward: a program keeps a tile of queries and streams the keys past it."""
+"""The forward kernel: a program holds BLOCK_M queries, and loops over their keys in tiles of BLOCK_N."""
 
 import triton
 import triton.language as tl
 
-from ringflash.kernels.common.operands import early_tiles, ends
+from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import (
     LOWEST,
-    Shaping,
+    ScoreMod,
     dropped,
-    finished,
-    key_tokens,
+    finalize,
+    key_info,
     logits,
-    query_tokens,
+    query_info,
     slope_of,
     weights,
 )
@@ -19,21 +19,21 @@ from ringflash.kernels.common.tile_ranges import (
     is_early,
     load_spans,
     padded,
-    place_of,
     query_grid,
     spans_of,
-    sweep_of,
+    tile_range_of,
     within,
+    work_tile_of,
 )
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
 from ringflash.kernels.portable.tiles import (
     Source,
     dense_tile,
     load_tile,
-    product,
+    matmul,
     source,
-    step_start,
-    steps_in,
+    tile_count,
+    tile_start,
     tiles_for,
 )
 
@@ -43,13 +43,13 @@ def forward(
 ) -> None:
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("forward", queries.q, keys.v)
-    grid = query_grid(queries.q, keys.k, tiles.own)
+    grid = query_grid(queries.q, keys.k, tiles.resident)
     forward_kernel[(grid.programs,)](
-        source(queries.q, tiles.own),
-        source(keys.k, tiles.step),
-        source(keys.v, tiles.step),
-        *ends(queries, before, after),
-        Shaping.of(params, queries, keys),
+        source(queries.q, tiles.resident),
+        source(keys.k, tiles.streamed),
+        source(keys.v, tiles.streamed),
+        *state_and_result(queries, before, after),
+        ScoreMod.of(params, queries, keys),
         params.sinks,
         *early_tiles(queries, keys),
         keys.mask.by_query,
@@ -58,26 +58,23 @@ def forward(
         n_keys,
         heads,
         heads // kv_heads,
-        grid.abreast,
-        resume=int(before is not None),
-        finish=int(isinstance(after, Result)),
+        grid.heads_per_wave,
+        has_state=int(before is not None),
+        is_final=int(isinstance(after, Result)),
         DIM=dim,
         VALUE_DIM=value_dim,
-        **tiles.options(),
+        **tiles.options("forward"),
     )
 
 
-_SIZES = ["mask_rows", "n_queries", "n_keys", "heads", "group", "abreast"]
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "has_early", "resume", "finish"])
+@triton.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
 def forward_kernel(
     Q: "Source",
     K: "Source",
     V: "Source",
     state: State,
     result: Result,
-    shaping: Shaping,
+    mod: ScoreMod,
     sinks: tl.tensor,
     early_table: tl.tensor,
     has_early: tl.tensor,
@@ -87,54 +84,52 @@ def forward_kernel(
     n_keys: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    abreast: tl.tensor,
-    resume: tl.tensor,
-    finish: tl.tensor,
+    heads_per_wave: tl.tensor,
+    has_state: tl.tensor,
+    is_final: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    batch, head, kv_head, first = place_of(n_queries, heads, group, 1, abreast, OWN, True)
+    batch, head, kv_head, first = work_tile_of(n_queries, heads, group, 1, heads_per_wave, BLOCK_M, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
-    sweep = sweep_of(spans, n_queries, first, OWN, STEP, 2)
+    kv_range = tile_range_of(spans, n_queries, first, BLOCK_M, BLOCK_N, 2)
     early = is_early(early_table, has_early, first)
-    finish |= early
-    if (sweep.count == 0) & (resume > finish) | (resume & early > 0):
+    is_final |= early
+    if (kv_range.count == 0) & (has_state > is_final) | (has_state & early > 0):
         return
 
-    rows = first + tl.arange(0, OWN)
+    rows = first + tl.arange(0, BLOCK_M)
     batch_head = batch.to(tl.int64) * heads + head
     row_at, live = batch_head * n_queries + rows, rows < n_queries
     at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
-    m = tl.load(state.m + row_at, live & (resume > 0), LOWEST)
-    l = tl.load(state.l + row_at, live & (resume > 0), 0.0)
-    o = tl.load(state.o + at, exists & (resume > 0), 0.0)
+    m = tl.load(state.m + row_at, live & (has_state > 0), LOWEST)
+    l = tl.load(state.l + row_at, live & (has_state > 0), 0.0)
+    o = tl.load(state.o + at, exists & (has_state > 0), 0.0)
 
-    q = load_tile(Q, batch, head, first, n_queries, OWN, DIM)
+    q = load_tile(Q, batch, head, first, n_queries, BLOCK_M, DIM)
     lo, hi = load_spans(spans, n_queries, rows[:, None])
-    slope, query = (
-        slope_of(shaping, batch_head),
-        query_tokens(shaping, rows[:, None], batch_head * padded(n_queries)),
-    )
+    slope = slope_of(mod, batch_head)
+    query = query_info(mod, rows[:, None], batch_head * padded(n_queries))
     for MASKED in tl.static_range(2):
-        for n in range(steps_in(sweep, MASKED)):
-            start = step_start(sweep, n, MASKED, STEP)
-            columns = start + tl.arange(0, STEP)[None, :]
-            key = key_tokens(shaping, columns)
-            k = load_tile(K, batch, kv_head, start, n_keys, STEP, DIM)
-            x = logits(product(q, k.T), shaping, slope, query, key, False)[0]
+        for n in range(tile_count(kv_range, MASKED)):
+            start = tile_start(kv_range, n, MASKED, BLOCK_N)
+            columns = start + tl.arange(0, BLOCK_N)[None, :]
+            key = key_info(mod, columns)
+            k = load_tile(K, batch, kv_head, start, n_keys, BLOCK_N, DIM)
+            x = logits(matmul(q, k.T), mod, slope, query, key, False)[0]
             if MASKED:
                 x = tl.where(within(columns, lo, hi), x, float("-inf"))
-            m_new = tl.maximum(m, tl.max(x, 1) * shaping.factor)
-            decay, p = tl.exp2(m - m_new), weights(x, shaping, m_new[:, None])
+            m_new = tl.maximum(m, tl.max(x, 1) * mod.factor)
+            decay, p = tl.exp2(m - m_new), weights(x, mod, m_new[:, None])
             m, l = m_new, l * decay + tl.sum(p, 1)
-            v = load_tile(V, batch, kv_head, start, n_keys, STEP, VALUE_DIM)
-            o = product(dropped(p, shaping, query, key), v, o * decay[:, None])
+            v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
+            o = matmul(dropped(p, mod, query, key), v, o * decay[:, None])
 
     at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
-    if finish:
-        lse, factor = finished(m, l, sinks, head)
+    if is_final:
+        lse, factor = finalize(m, l, sinks, head)
         tl.store(result.lse + row_at, lse, live)
         tl.store(result.out + at, o * factor[:, None], exists)
     else:

@@ -11,19 +11,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ringflash.kernels import tuning
 from ringflash.kernels.common.operands import aligned, tile_width
 from ringflash.kernels.common.target import current_target
-from ringflash.kernels.common.tile_ranges import Sweep
+from ringflash.kernels.common.tile_ranges import TileRange
 
 Kernel = Literal["forward", "dq", "dkdv"]
 
 
 class Tiles(NamedTuple):
-    own: int  # tokens that a program keeps: queries, or keys in "dkdv"
-    step: int  # tokens of the other kind that it takes at a time
+    resident: int  # tokens that a program holds throughout: queries, or keys in "dkdv"
+    streamed: int  # tokens of the other kind that it loads in each iteration
     warps: int
     stages: int
 
-    def options(self) -> dict[str, Any]:
-        sizes = {"OWN": self.own, "STEP": self.step}
+    def options(self, kernel: Kernel) -> dict[str, Any]:
+        """BLOCK_M counts queries, and BLOCK_N keys."""
+        m, n = (self.streamed, self.resident) if kernel == "dkdv" else (self.resident, self.streamed)
+        sizes = {"BLOCK_M": m, "BLOCK_N": n}
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
@@ -33,8 +35,8 @@ _LARGEST: dict[Kernel, dict[int, Tiles]] = {
     "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
     "dkdv": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
 }
-_FLOAT32 = Tiles(32, 32, 4, 1)  # exact fp32 products bypass the tensor cores, and need many registers
-SUMS: dict[Kernel, int] = {"forward": 1, "dq": 1, "dkdv": 2}  # how many tiles of sums a program keeps
+_FLOAT32 = Tiles(32, 32, 4, 1)  # exact fp32 matmuls bypass the tensor cores, and need many registers
+ACCUMULATORS: dict[Kernel, int] = {"forward": 1, "dq": 1, "dkdv": 2}  # fp32 tiles in a program
 
 
 def tiles_for(kernel: Kernel, q: Tensor, v: Tensor) -> Tiles:
@@ -62,15 +64,15 @@ def _width(q: Tensor, v: Tensor) -> int:
 @functools.cache
 def _fitting(kernel: Kernel, tiles: Tiles, row_bytes: int, shared_bytes: int) -> Tiles:
     kept = 1 if kernel == "forward" else 2
-    while (kept * tiles.own + 2 * tiles.stages * tiles.step) * row_bytes + 2048 > shared_bytes:
-        if tiles.step > 32 and 2 * tiles.step >= tiles.own:
-            tiles = tiles._replace(step=tiles.step // 2)
+    while (kept * tiles.resident + 2 * tiles.stages * tiles.streamed) * row_bytes + 2048 > shared_bytes:
+        if tiles.streamed > 32 and 2 * tiles.streamed >= tiles.resident:
+            tiles = tiles._replace(streamed=tiles.streamed // 2)
         elif tiles.stages > 2:
             tiles = tiles._replace(stages=2)
-        elif tiles.own > tiles.step:
-            tiles = tiles._replace(own=tiles.own // 2, warps=4)
-        elif tiles.step > 16:
-            tiles = tiles._replace(step=16)
+        elif tiles.resident > tiles.streamed:
+            tiles = tiles._replace(resident=tiles.resident // 2, warps=4)
+        elif tiles.streamed > 16:
+            tiles = tiles._replace(streamed=16)
         else:
             return tiles._replace(stages=1)
     return tiles
@@ -94,7 +96,7 @@ def strided(x: Tensor) -> Strided:
 
 
 def source(x: Tensor, rows: int) -> Source:
-    """`x` for `load_tile`. Where the GPU has a copy engine, that loads it."""
+    """`x` for `load_tile`. It is loaded by TMA where the GPU has that."""
     if current_target().capability < 90 or x.element_size() == 4:
         return strided(x)
     base, shape, strides = aligned(x)
@@ -102,8 +104,9 @@ def source(x: Tensor, rows: int) -> Source:
 
 
 @triton.constexpr_function
-def width(dim: int, least: int = 16) -> int:
-    return max(1 << (dim - 1).bit_length(), least)
+def width(dim: int) -> int:
+    """`tile_width`, inside a kernel."""
+    return max(1 << (dim - 1).bit_length(), 16)
 
 
 @triton.jit
@@ -115,13 +118,12 @@ def load_tile(
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
-    LEAST: tl.constexpr = 16,
 ) -> tl.tensor:
     """ROWS tokens of one head, with zeros past the last token and past DIM."""
     if isinstance(x, tl.tensor_descriptor):
         tile = x.load([batch, head, first, 0]).reshape(ROWS, width(DIM))
     else:
-        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM, LEAST))[None, :]
+        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, width(DIM))[None, :]
         base = (
             x.base + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
         )
@@ -133,39 +135,38 @@ def load_tile(
 def dense_tile(
     batch: tl.tensor,
     head: tl.tensor,
-    own: tl.tensor,
+    token: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
-    LEAST: tl.constexpr = 16,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of the tokens `own` in a contiguous tensor, and which of them exist."""
-    dims = tl.arange(0, width(DIM, LEAST))[None, :]
-    rows = (batch.to(tl.int64) * tokens + own[:, None]) * heads + head
-    return rows * DIM + dims, (own[:, None] < tokens) & (dims < DIM)
+    """Offsets into a contiguous (batch, tokens, heads, DIM) tensor, and which of them are in bounds."""
+    dims = tl.arange(0, width(DIM))[None, :]
+    rows = (batch.to(tl.int64) * tokens + token[:, None]) * heads + head
+    return rows * DIM + dims, (token[:, None] < tokens) & (dims < DIM)
 
 
 @triton.jit
-def steps_in(sweep: Sweep, MASKED: tl.constexpr) -> tl.tensor:
-    """A sweep runs as two loops: over the tiles that need a mask, and over the rest."""
-    full = sweep.full_to - sweep.full_from
-    return sweep.count - full if MASKED else full
+def tile_count(tile_range: TileRange, MASKED: tl.constexpr) -> tl.tensor:
+    """A range runs as two loops: one over the tiles that need masking, and one over the rest."""
+    full = tile_range.full_to - tile_range.full_from
+    return tile_range.count - full if MASKED else full
 
 
 @triton.jit
-def step_start(sweep: Sweep, n: tl.tensor, MASKED: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def tile_start(tile_range: TileRange, n: tl.tensor, MASKED: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     if MASKED:
-        tile = n + tl.where(n < sweep.full_from, 0, sweep.full_to - sweep.full_from)
+        tile = n + tl.where(n < tile_range.full_from, 0, tile_range.full_to - tile_range.full_from)
     else:
-        tile = n + sweep.full_from
-    return sweep.start + tile * STEP
+        tile = n + tile_range.full_from
+    return tile_range.start + tile * TILE
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """total + a @ b, in b's dtype. fp32 stays fp32: Triton would round it to TF32."""
     if b.dtype == tl.float32 and total is not None:
-        # One long chain of additions rounds worse than a sum of tiles. Triton would fuse a plus back into it.
+        # Summing each tile by itself rounds less. Written with a plus, Triton would fuse it into the dot.
         total -= tl.dot(-a, b, input_precision="ieee")
     else:
         total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")

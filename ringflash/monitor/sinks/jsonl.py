@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def json_lines(path: Path) -> Iterator[Sink]:
-    """Appends. A full disk costs lines, but neither the run nor the file's shape."""
+    """Appends. On a full disk, rows are dropped, but the run goes on and the file stays valid."""
     failing = False
 
     def write(row: Row) -> None:

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ringflash.monitor.metrics import OF_EACH_RANK, OF_THE_JOB, Row
+from ringflash.monitor.metrics import JOB_METRICS, RANK_METRICS, Row
 from ringflash.monitor.sinks import Sink
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class _Latest(Collector):
     """A step only stores its row. The server's thread does the rest."""
 
     def __init__(self, run: str, model: str) -> None:
-        labels = {"run": run, "model": model}  # A path may hold bytes that are no UTF-8.
+        labels = {"run": run, "model": model}  # A path may hold bytes that are not UTF-8.
         self._labels = {name: text.encode(errors="replace").decode() for name, text in labels.items()}
         self._row: Row = {}
         self._time = time.time()
@@ -64,11 +64,11 @@ class _Latest(Collector):
         yield self._one("last_report_timestamp_seconds", "When the last step ended.", self._time)
         yield self._one("trained_tokens", "Since this process began.", self._tokens, CounterMetricFamily)
         yield self._one("nonfinite_steps", "Since this process began.", self._nonfinite, CounterMetricFamily)
-        for name in (name for name in OF_THE_JOB if name in row):
-            yield self._one(name, OF_THE_JOB[name], math.nan if row[name] is None else row[name])
+        for name in (name for name in JOB_METRICS if name in row):
+            yield self._one(name, JOB_METRICS[name], math.nan if row[name] is None else row[name])
         for name, values in row.get("ranks", {}).items():
             gauge = GaugeMetricFamily(
-                f"ringflash_rank_{name}", OF_EACH_RANK[name], labels=[*self._labels, "rank"]
+                f"ringflash_rank_{name}", RANK_METRICS[name], labels=[*self._labels, "rank"]
             )
             for rank, value in enumerate(values):
                 gauge.add_metric([*self._labels.values(), str(rank)], value)

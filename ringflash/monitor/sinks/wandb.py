@@ -29,7 +29,7 @@ def wandb(folder: Path, project: str | None, **run: Any) -> Iterator[Sink]:
     mode = os.environ.get("WANDB_MODE") or ("online" if project else "offline")
     if mode == "offline":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    rows: queue.SimpleQueue[Row | bool] = queue.SimpleQueue()  # At the end: whether the job failed.
+    rows: queue.SimpleQueue[Row | bool] = queue.SimpleQueue()  # A last bool says if the job failed.
     folder = folder.resolve()  # W&B's service may be an older process, with another working directory.
     options = {"dir": str(folder), "project": project or "ringflash", "mode": mode, **run}
     thread = threading.Thread(target=_serve, args=(rows, options), daemon=True)

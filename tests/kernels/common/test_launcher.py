@@ -13,7 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ringflash.kernels import hopper
 from ringflash.kernels.common import launcher
 from ringflash.kernels.hopper import backward_pass, forward_pass, pipeline
-from ringflash.kernels.portable import rows
+from ringflash.kernels.portable import rowwise
 from tests.kernels import offline
 from tests.reference import DEVICE
 
@@ -95,8 +95,8 @@ def test_new_lengths_leave_nothing_behind(monkeypatch):
     for launch in (
         forward_pass._launch,
         backward_pass._launch,
-        rows._launch_row_stats,
-        rows._launch_rounding,
+        rowwise._launch_row_stats,
+        rowwise._launch_rounding,
     ):
         for name, value in vars(launcher.Launcher(Idle())).items():
             monkeypatch.setattr(launch, name, value)
@@ -113,7 +113,7 @@ def test_new_lengths_leave_nothing_behind(monkeypatch):
 def test_a_descriptor_equals_one_that_triton_makes_and_checks(dtype):
     whole = torch.zeros(3, 70, 4, 64, dtype=dtype)
     for x in (whole, whole[:, :33, 1:3], whole[1:].transpose(0, 2), whole[:2, :, :, :48]):
-        ours, wanted = pipeline.tiles_of(x, 64), x.transpose(1, 2)
+        ours, wanted = pipeline.tma_descriptor(x, 64), x.transpose(1, 2)
         shape, strides = list(wanted.shape), list(wanted.stride())
         theirs = vars(TensorDescriptor(x, shape, strides, [1, 1, 64, 64], ours.layout))
         assert ours.base is x and vars(ours) | {"base": None} == theirs | {"base": None}

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringflash.bench.links import Unplugged
+from ringflash.bench.links import NullCommunicator
 from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams
 from ringflash.masks.spec import MaskSpec
@@ -65,7 +65,7 @@ def test_buffers_do_not_grow_with_the_ring():
 
     x, params, peaks = torch.zeros(1, 8192, 2, 64), AttentionParams(1.0), []
     for size in (4, 8, 16):
-        plans = PlanCache(Unplugged(size, 1), partition_tokens(8192 * size, size), {})
+        plans = PlanCache(NullCommunicator(size, 1), partition_tokens(8192 * size, size), {})
         ring = RingAttention(plans.comm, *plans.get(MaskSpec(causal=True), x, x, x, params))
         for _ in range(2):
             with Allocations() as allocations:

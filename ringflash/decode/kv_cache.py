@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ringflash.decode import step
+from ringflash.decode import contract
 
-FP8_MAX = tl.constexpr(step.FP8_MAX)
+FP8_MAX = tl.constexpr(contract.FP8_MAX)
 
 
-class Shape(NamedTuple):
+class KernelConfig(NamedTuple):
     """What a kernel is compiled for. The `_tile` sizes are powers of two."""
 
-    group: int  # Query heads per key head.
+    group: int  # Query heads per KV head.
     key_dim: int
     value_dim: int
     page: int  # Slots per page; 0 where a row's slots are all in one.
@@ -26,19 +26,19 @@ class Shape(NamedTuple):
     slot_tile: int
     key_tile: int
     value_tile: int
-    chained: bool  # Whether the launch may begin before the kernel ahead of it has ended.
+    pdl: bool  # Programmatic dependent launch: the kernel may start before the previous one ends.
 
 
-class Row(NamedTuple):
-    """Where one program finds its row of the batch."""
+class CacheRow(NamedTuple):
+    """What a program needs to address its batch row in the cache."""
 
     batch: Any
-    head: Any  # The key head.
+    head: Any  # The KV head.
     table: Any  # This row's page numbers.
     table_stride: Any
-    pages: Any  # How many the cache has.
+    pages: Any  # The number of pages in the cache.
     length: Any
-    positions: Any  # How many the rotary table has.
+    positions: Any  # The length of the rotary table.
 
 
 @triton.jit
@@ -68,25 +68,25 @@ def items(tensor: tl.tuple, batch: tl.tensor, index: tl.tensor, mask: tl.tensor)
 
 
 @triton.jit
-def locate(row: Row, slots: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each slot's page and its place there, always inside the cache, and whether it is wanted and exists."""
-    page, place = row.batch, slots
+def locate(row: CacheRow, slots: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each slot's page and offset in it, clamped to the cache, and `wanted` without the missing pages."""
+    page, in_page = row.batch, slots
     if row.table is not None:
         if S.page == 0:
             page = tl.load(row.table)
         else:
             slots = slots.to(tl.uint32)  # Halves the cost of dividing.
             page = tl.load(row.table + (slots // S.page).to(tl.int64) * row.table_stride, wanted)
-            place = slots % S.page
+            in_page = slots % S.page
         wanted &= (page >= 0) & (page < row.pages)
         page = tl.minimum(page.to(tl.uint32), (row.pages - 1).to(tl.uint32))
-    return page, place, wanted
+    return page, in_page, wanted
 
 
 @triton.jit
 def load_rotated(
     tensor: tl.tuple,
-    row: Row,
+    row: CacheRow,
     token: tl.tensor,
     head: tl.tensor,
     real: tl.tensor,
@@ -94,7 +94,7 @@ def load_rotated(
     position: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Queries or new keys, each turned to its position if there is a rotary table."""
+    """Queries or new keys, each rotated to its position if there is a rotary table."""
     dims = tl.arange(0, S.key_tile)
     mask = real[:, None] & (dims < S.key_dim)[None, :]
     x = tl.load(_vectors(tensor, row.batch, token, head, dims), mask, other=0.0)
@@ -119,7 +119,7 @@ def load_rotated(
 def _store(
     cache: tl.tuple,
     scale: tl.tuple,
-    row: Row,
+    row: CacheRow,
     slots: tl.tensor,
     wanted: tl.tensor,
     x: tl.tensor,
@@ -130,9 +130,9 @@ def _store(
         x = tl.div_rn(x.to(tl.float32), item(scale, row.head))
         x = tl.clamp(x, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     dims = tl.arange(0, x.shape[1])
-    page, place, exists = locate(row, slots, wanted, S)
+    page, in_page, exists = locate(row, slots, wanted, S)
     mask = exists[:, None] & (dims < DIM)[None, :]
-    tl.store(_vectors(cache, page, place, row.head, dims), x.to(cache[0].dtype.element_ty), mask)
+    tl.store(_vectors(cache, page, in_page, row.head, dims), x.to(cache[0].dtype.element_ty), mask)
 
 
 @triton.jit
@@ -143,7 +143,7 @@ def append(
     value_scale: tl.tuple,
     new: tl.tuple,
     rotary: tl.tuple,
-    row: Row,
+    row: CacheRow,
     first: tl.tensor,
     last: tl.tensor,
     S: tl.constexpr,
@@ -164,9 +164,9 @@ def append(
 @triton.jit
 def load_tile(
     cache: tl.tuple,
-    row: Row,
+    row: CacheRow,
     page: tl.tensor,
-    place: tl.tensor,
+    in_page: tl.tensor,
     wanted: tl.tensor,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -175,4 +175,4 @@ def load_tile(
     mask = wanted[:, None]
     if DIM < TILE:
         mask &= (dims < DIM)[None, :]
-    return tl.load(_vectors(cache, page, place, row.head, dims), mask, other=0.0)
+    return tl.load(_vectors(cache, page, in_page, row.head, dims), mask, other=0.0)

@@ -1,4 +1,4 @@
-"""A batch whose rows have different numbers of queries, as serving engines make them."""
+"""Varlen decoding: batches whose rows have different numbers of queries, as in serving engines."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ class Group(NamedTuple):
 
     rows: slice
     tokens: slice  # Their queries.
-    length: int | None  # Every row's filled slots, if the host has to know.
+    length: int | None  # The filled slots of each of these rows, if the host needs them for a prefill.
 
 
 def groups_of(query_lengths: Sequence[int], lengths: Sequence[int]) -> list[Group]:

@@ -1,7 +1,7 @@
-"""One decoding step, as both back ends receive it.
+"""What both decoding back ends are given, and what they must do.
 
 Row `b` of the batch holds its keys in slots `starts[b] <= j < lengths[b]`. The new keys and values
-go into the slots that follow, and the last query stands at the last of those. Slots outside that
+go into the slots that follow, and the last query is aligned with the last of those. Slots outside that
 range are never read, whatever they hold.
 
 Lengths and page numbers live on the device, where checking them would stall it. So a row that
@@ -20,19 +20,19 @@ MAX_SPLITS = 512
 UNBOUNDED = 2**30  # Farther than any two positions lie apart, and still safe to add in int32.
 
 
-class Step(NamedTuple):
+class DecodeArgs(NamedTuple):
     """Checked arguments. They are flat because they are also a custom op's."""
 
     q: Tensor  # (batch, queries, heads, dim)
-    keys: Tensor  # (batch or pages, slots, key heads, dim)
+    keys: Tensor  # (batch or pages, slots, KV heads, dim)
     values: Tensor
     table: Tensor | None  # (batch, pages)
-    key_scale: Tensor | None  # (key heads,)
+    key_scale: Tensor | None  # (KV heads,)
     value_scale: Tensor | None
     lengths: Tensor | None  # (batch,)
-    length: int  # Every row's, where `lengths` is None.
+    length: int  # The length of every row, if `lengths` is None.
     starts: Tensor | None  # (batch,)
-    new_keys: Tensor | None  # (batch, new tokens, key heads, dim)
+    new_keys: Tensor | None  # (batch, new tokens, KV heads, dim)
     new_values: Tensor | None
     cos: Tensor | None  # (positions, rotated dims / 2)
     sin: Tensor | None
@@ -55,23 +55,23 @@ class Step(NamedTuple):
         return self.keys.shape[1] * (1 if self.table is None else self.table.shape[1])
 
     @property
-    def added(self) -> int:
+    def n_new(self) -> int:
         """The new tokens of one row."""
         return 0 if self.new_keys is None else self.new_keys.shape[1]
 
     @property
-    def turns(self) -> int:
+    def rotary_rows(self) -> int:
         """How many rows of the rotary table a row of the batch uses."""
-        return max(self.added, self.q.shape[1] if self.consecutive else 1)
+        return max(self.n_new, self.q.shape[1] if self.consecutive else 1)
 
     @property
-    def room(self) -> int:
-        """The greatest length that a row may have before the step."""
-        in_cache = self.capacity - self.added
-        return in_cache if self.cos is None else min(in_cache, len(self.cos) - self.turns)
+    def max_length(self) -> int:
+        """The greatest length that a row may have before the new tokens are appended."""
+        in_cache = self.capacity - self.n_new
+        return in_cache if self.cos is None else min(in_cache, len(self.cos) - self.rotary_rows)
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
-        """Room for the output and the log-sum-exp."""
+        """Uninitialised tensors for the output and the LSE."""
         batch, queries, heads, _ = self.q.shape
         out = self.q.new_empty((batch, queries, heads, self.values.shape[3]), dtype=self.out_dtype)
         return out, self.q.new_empty((batch, heads, queries), dtype=torch.float32)

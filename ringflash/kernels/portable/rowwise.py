@@ -1,4 +1,4 @@
-"""The passes over memory before and after backward's products. `hopper` uses them too."""
+"""Backward's preprocessing (LSE and delta) and postprocessing (rounding). `hopper` uses them too."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.score_mod import LOG2_E
-from ringflash.kernels.common.tile_ranges import padded, place_of
+from ringflash.kernels.common.tile_ranges import padded, work_tile_of
 from ringflash.kernels.contract import Result, new_stats
 from ringflash.kernels.portable.tiles import Strided, load_tile, strided
 
@@ -42,13 +42,13 @@ def row_stats_kernel(
     n_queries: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
-    OWN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    batch, head, _, first = place_of(padded(n_queries), heads, heads, 1, heads, OWN, True)
-    rows = first + tl.arange(0, OWN)
+    batch, head, _, first = work_tile_of(padded(n_queries), heads, heads, 1, heads, BLOCK_M, True)
+    rows = first + tl.arange(0, BLOCK_M)
     batch_head, live = batch.to(tl.int64) * heads + head, rows < n_queries
-    out = load_tile(Out, batch, head, first, n_queries, OWN, DIM).to(tl.float32)
-    delta = tl.sum(out * load_tile(DOut, batch, head, first, n_queries, OWN, DIM).to(tl.float32), 1)
+    out = load_tile(Out, batch, head, first, n_queries, BLOCK_M, DIM).to(tl.float32)
+    delta = tl.sum(out * load_tile(DOut, batch, head, first, n_queries, BLOCK_M, DIM).to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(DLse + batch_head * n_queries + rows, live, 0.0)
     lse = tl.load(Lse + batch_head * n_queries + rows, live, float("-inf"))
@@ -62,7 +62,7 @@ _launch_row_stats = Launcher(row_stats_kernel, enable_fp_fusion=True)
 
 
 def rounded(total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    """PyTorch's product is not vectorised when its result has another dtype."""
+    """total * factor in `dtype`. PyTorch does not vectorise a multiplication that changes the dtype."""
     out, count = torch.empty_like(total, dtype=dtype), total.numel()
     _launch_rounding(-(-count // _ROUNDED_AT_ONCE), total, out, factor, count, _ROUNDED_AT_ONCE)
     return out
