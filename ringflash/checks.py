@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,20 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def python_scalar(value: Any) -> Any:
+    """The number in a one-element tensor or NumPy value. Any other value, or a trainable one, is unchanged."""
+    holds_one = hasattr(value, "item") and math.prod(value.shape) == 1
+    return value.item() if holds_one and not getattr(value, "requires_grad", False) else value
+
+
+def as_pair(value: Any) -> tuple[Any, Any] | None:
+    """The two items of any indexable pair, such as a tuple, a tensor or an array; or else None."""
+    is_sized = hasattr(value, "__getitem__") and hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1
+    if not is_sized or isinstance(value, str | bytes | Mapping) or len(value) != 2:
+        return None
+    return python_scalar(value[0]), python_scalar(value[1])
 
 
 def checked_softcap(softcap: float | None) -> float | None:

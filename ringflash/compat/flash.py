@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringflash.checks import whole_number
 from ringflash.compat.batched import attend_batched
-from ringflash.compat.options import Options, Window, check_shape, unbind_qkv
+from ringflash.compat.options import Options, Window, check_shape, score_options, unbind_qkv
 from ringflash.compat.varlen import attend_paged, attend_varlen
 from ringflash.decode import Cache, Rotary, decode
 
@@ -189,8 +189,7 @@ def flash_attn_with_kvcache(
         new=new,
         rotary=None if rotary is None else Rotary(*rotary, bool(rotary_interleaved)),
         window=Window.of(causal, window_size).for_decode(),
-        scale=softmax_scale,
-        softcap=softcap or None,
+        **score_options(softmax_scale, softcap),
         alibi_slopes=alibi_slopes,
         splits=whole_number("num_splits", num_splits) or None,
         return_lse=bool(return_softmax_lse),

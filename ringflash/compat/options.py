@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ringflash.checks import whole_number
+from ringflash.checks import as_pair, python_scalar, whole_number
 from ringflash.masks.spans import Spans, is_integer_tensor
 
 Lengths = tuple[int, ...]
@@ -32,9 +32,9 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(causal: bool, window_size: Sequence[int]) -> "Window":
-        if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        if (sides := as_pair(window_size)) is None:
             raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}.")
-        left, right = (whole_number("A side of window_size", side, least=-1) for side in window_size)
+        left, right = (whole_number("A side of window_size", side, least=-1) for side in sides)
         return Window(None if left < 0 else left, 0 if causal else None if right < 0 else right)
 
     @property
@@ -80,15 +80,20 @@ class Options(NamedTuple):
 
     def params(self) -> dict[str, Any]:
         """The options that `attention` and `decode` both take, except the mask and ALiBi."""
-        return {"scale": self.softmax_scale, "softcap": self.softcap or None}
+        return score_options(self.softmax_scale, self.softcap)
 
     def keywords(self) -> dict[str, Any]:
         """`attention`'s options, except the mask."""
-        training = {"dropout": self.dropout_p, "deterministic": bool(self.deterministic)}
+        training = {"dropout": python_scalar(self.dropout_p), "deterministic": bool(self.deterministic)}
         return {**self.params(), **training, "alibi_slopes": self.alibi_slopes, "return_lse": True}
 
     def answer(self, out: Tensor, lse: Tensor) -> Any:
         return (out, lse, None) if self.return_attn_probs else out
+
+
+def score_options(softmax_scale: Any, softcap: Any) -> dict[str, Any]:
+    """flash-attn also takes these as tensors and as NumPy's numbers, and reads a softcap of 0 as none."""
+    return {"scale": python_scalar(softmax_scale), "softcap": python_scalar(softcap) or None}
 
 
 @uncompiled

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
+from ringflash.checks import python_scalar
 from ringflash.compat.batched import attend_batched
 from ringflash.compat.options import Options
 from ringflash.functional import attention
@@ -29,6 +30,7 @@ def scaled_dot_product_attention(
     A mask runs on ringflash's kernels if it is the same for all heads and is one span a query: see
     `Spans`. Any other mask, and any other call that `attention` cannot express, goes to PyTorch.
     """
+    dropout_p, scale = python_scalar(dropout_p), python_scalar(scale)
     if _fits(query, key, value, enable_gqa) and 0 <= dropout_p < 1:
         q, k, v = (x.reshape(-1, *x.shape[-3:]).transpose(1, 2) for x in (query, key, value))
         shape = (*query.shape[:-1], value.shape[-1])

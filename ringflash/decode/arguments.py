@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringflash.checks import checked_softcap, flag, real_number, whole_number
+from ringflash.checks import as_pair, checked_softcap, flag, real_number, whole_number
 from ringflash.decode.contract import FP8, MAX_SLOTS, MAX_SPLITS, UNBOUNDED, DecodeArgs
 from ringflash.kernels.contract import DTYPES
 
@@ -226,7 +226,7 @@ def _checked_positions(
 
 def _window_sides(window: Window) -> tuple[int, int]:
     """How many positions a query sees before its own, and after."""
-    sides = _pair("window", window) if isinstance(window, tuple | list) else (window, window)
+    sides = _pair("window", window) if isinstance(window, tuple | list) else as_pair(window) or (window,) * 2
     before, after = (
         UNBOUNDED if side is None else min(whole_number("window", side, least=1) - 1, UNBOUNDED)
         for side in sides

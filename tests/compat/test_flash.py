@@ -3,7 +3,9 @@
 import inspect
 import itertools
 import math
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 
@@ -194,6 +196,25 @@ def test_compiled_calls_equal_eager_ones(window, whole_graph):
         compiled(q, integers([5, 10, 40]))
 
 
+@pytest.mark.parametrize("pair", [torch.tensor, np.array, deque, lambda sides: range(sides[0], 6, 2)])
+@pytest.mark.parametrize("number", [torch.tensor, np.float32, lambda x: torch.tensor([x])])
+def test_options_may_be_tensors_arrays_or_any_indexable_pair(pair, number):
+    q, k, v, _ = reference.inputs(20)
+    cuts = offsets([8, 12])
+
+    def results(pair, number):
+        options = {"window_size": pair([3, 5]), "softmax_scale": number(0.25), "softcap": number(2.0)}
+        return [
+            compat.flash_attn_func(q, k, v, number(0.0), **options),
+            compat.flash_attn_varlen_func(q[0], k[0], v[0], cuts, cuts, 12, 12, **options),
+            compat.flash_attn_with_kvcache(q[:, :2], k, v, **options),
+            compat.scaled_dot_product_attention(q, q, q, None, number(0.0), scale=number(0.25)),
+            ringflash.decode(q[:, :2], ringflash.Cache(k, v), window=pair([3, 5])),
+        ]
+
+    torch.testing.assert_close(results(pair, number), results(tuple, float), rtol=0, atol=0)
+
+
 X = torch.zeros(8, 2, 16, device=DEVICE)
 
 
@@ -207,6 +228,9 @@ X = torch.zeros(8, 2, 16, device=DEVICE)
         ({"cu_seqlens_k": integers([0, 8])}, "2 sequences, but cu_seqlens_k 1"),
         ({"cu_seqlens_q": [0, 3, 8]}, "must be an integer tensor"),
         ({"window_size": 4}, "must be a pair"),
+        ({"window_size": torch.tensor([1, 2, 3])}, "must be a pair"),
+        ({"window_size": torch.tensor([1.5, 2])}, "A side of window_size must be an integer, not 1.5"),
+        ({"softmax_scale": torch.ones((), requires_grad=True)}, "scale must be a Python number"),
         ({"window_size": (-2, 0)}, "at least -1"),
         ({"softcap": -1.0}, "softcap must be positive"),
         ({"alibi_slopes": X[:3, :, 0]}, r"must be \(2,\) or \(2, 2\)"),

@@ -29,6 +29,7 @@ def picture(*rows):
     ("spans", "rows"),
     [
         (Spans.prefix_lm(4, 2), ["xx..", "xx..", "xxx.", "xxxx"]),
+        (Spans.prefix_lm(3, torch.tensor([2])), ["xx.", "xx.", "xxx"]),
         (Spans.chunked(5, 2), ["xx...", "xx...", "..xx.", "..xx.", "....x"]),
         (Spans.first_and_window(5, 1, 2), ["x....", "xx...", "xxx..", "x.xx.", "x..xx"]),
         (Spans.shared_prompt(2, [2, 0, 1]), ["x....", "xx...", "xxx..", "xxxx.", "xx..x"]),
