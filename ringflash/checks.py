@@ -34,7 +34,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def python_scalar(value: Any) -> Any:
-    """The number in a one-element tensor or NumPy value. Any other value, or a trainable one, is unchanged."""
+    """The number in a one-element tensor or NumPy value. Anything else, or a trainable one, is unchanged."""
     holds_one = hasattr(value, "item") and math.prod(value.shape) == 1
     return value.item() if holds_one and not getattr(value, "requires_grad", False) else value
 

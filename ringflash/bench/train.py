@@ -18,8 +18,8 @@ from ringflash.bench.baselines import SDPA_KERNELS
 from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.bench.timing import default_device
 from ringflash.integrations import hf
-from ringflash.integrations.hf.configs import head_size
-from ringflash.monitor.flops import dense_flops_per_token, peak_flops
+from ringflash.monitor.flops import linear_flops_per_token, peak_flops
+from ringflash.monitor.model_shape import attention_shapes
 
 LLAMA_1B = {
     "vocab_size": 128_256,
@@ -121,12 +121,8 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> tu
 
 def _flops(model: Any, tokens: int) -> float:
     """Forward and backward, over unmasked pairs, without recomputation."""
-    config = model.config
-    window = min(getattr(config, "sliding_window", None) or tokens, tokens)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    reaches = [window if kind == "sliding_attention" else tokens for kind in kinds]
-    pairs = sum(reach * tokens - reach * (reach - 1) // 2 for reach in reaches)
-    return tokens * dense_flops_per_token(model) + 12 * pairs * config.num_attention_heads * head_size(config)
+    attention = sum(6 * x.pairs(tokens) * x.heads * (x.dim + x.value_dim) for x in attention_shapes(model))
+    return tokens * linear_flops_per_token(model) + attention
 
 
 def _check(runs: dict[str, Measurement], case: str) -> None:

@@ -10,7 +10,7 @@ from ringflash.checks import flag
 from ringflash.decode import eager, prefill
 from ringflash.decode.arguments import Cache, Rotary, Window, checked_args
 from ringflash.decode.contract import FP8, DecodeArgs
-from ringflash.kernels.choice import refusal
+from ringflash.kernels.choice import refusal, warn_of_eager
 
 
 def decode(
@@ -100,6 +100,7 @@ def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
         return portable.run(args)
     if backend is not None:
         raise ValueError(f"The portable back end cannot run this call: {reason}.")
+    warn_of_eager(reason)
     return eager.run(args)
 
 

@@ -34,8 +34,7 @@ def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = Fa
     if fp8:
         _check_fp8(q, v, name)
     if name is None:
-        names = (*_tuned(q, v, fp8), *BACKENDS) if q.is_cuda else ("eager",)
-        return _load(next(name for name in names if refusal(name, q, v, chosen=False) is None))
+        return _load(_fastest(q, v, fp8) if q.is_cuda else "eager")
     if (reason := refusal(name, q, v)) is not None:
         raise ValueError(f"The {name} back end cannot run this call: {reason}.")
     return _load(name)
@@ -50,6 +49,23 @@ def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
     if fault is not None and not chosen:
         _warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
     return fault
+
+
+def warn_of_eager(reason: str) -> None:
+    """Say once that a GPU call does without the kernels. A failed import has been reported already."""
+    if _import_fault("portable") is None:
+        _warn_once(
+            f"ringflash runs this call in plain PyTorch, which is many times slower, since its portable back "
+            f"end cannot: {reason}. To choose that and silence this, pass backend='eager'."
+        )
+
+
+def _fastest(q: Tensor, v: Tensor, fp8: bool) -> str:
+    for name in (*_tuned(q, v, fp8), "hopper", "portable"):
+        if (reason := refusal(name, q, v, chosen=False)) is None:
+            return name
+    warn_of_eager(str(reason))
+    return "eager"
 
 
 def _tuned(q: Tensor, v: Tensor, fp8: bool) -> tuple[str, ...]:

@@ -54,7 +54,8 @@ class Spans:
     def prefix_lm(tokens: int, prefix: int | Sequence[int]) -> "Spans":
         """Every token sees the first `prefix` tokens (one length, or one a row), and its past."""
         tokens = whole_number("tokens", tokens)
-        by_row: Any = prefix if isinstance(prefix, Sequence) or getattr(prefix, "ndim", 0) else [prefix]
+        is_by_row = isinstance(prefix, Sequence) or getattr(prefix, "ndim", 0) > 0
+        by_row: Any = prefix if is_by_row else [prefix]
         lengths = [whole_number("prefix", n) for n in by_row]
         if max(lengths, default=0) > tokens:
             raise ValueError(f"A prefix of {max(lengths)} tokens does not fit in {tokens} tokens.")

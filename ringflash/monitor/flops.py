@@ -1,10 +1,11 @@
 """The two terms of MFU: a model's FLOPs, and a GPU's peak rate."""
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
+
+from ringflash.monitor.model_shape import config_of, first_of, recurrences, text_modules
 
 # The makers' dense bf16 TFLOP/s. The first entry whose words are all in a device's name counts.
 _PEAK_TFLOPS = {
@@ -32,21 +33,30 @@ def peak_flops(device: torch.device) -> float | None:
     return next((1e12 * peak for kind, peak in _PEAK_TFLOPS.items() if words >= set(kind.split())), None)
 
 
+def linear_flops_per_token(model: nn.Module) -> float:
+    """Forward and backward through everything but attention, without recomputation."""
+    return dense_flops_per_token(model) + sum(layer.flops_per_token for layer in recurrences(model))
+
+
 def dense_flops_per_token(model: nn.Module) -> float:
-    """Forward and backward through the weight matrices, without attention and recomputation."""
-    config = config_of(model)
-    total = 0.0
-    for module in model.modules():
-        for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
-            shape = getattr(weight, "ds_shape", weight.shape)  # ZeRO 3 leaves the weight itself empty.
-            if len(shape) == 3:  # a stack of experts
-                shape = (getattr(config, "num_experts_per_tok", shape[0]), *shape[1:])
-            if len(shape) > 1:
-                total += (6 if weight.requires_grad else 4) * math.prod(shape)
+    """The part of that in the weight matrices. Of the experts, only those that a token is routed to count."""
+    modules = text_modules(model)
+    routed = first_of(config_of(model), "num_experts_per_tok", "top_k_experts", "num_experts_per_token")
+    shares: dict[nn.Module, float] = {}
+    for module in modules if routed else ():
+        if isinstance(experts := getattr(module, "experts", None), nn.ModuleList):
+            shares |= dict.fromkeys(experts.modules(), (routed or 0) / len(experts))
+    return sum(shares.get(module, 1) * _own_flops(module, routed) for module in modules)
+
+
+def _own_flops(module: nn.Module, routed: int | None) -> int:
+    total = 0
+    for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(recurse=False):
+        shape = getattr(weight, "ds_shape", weight.shape)  # ZeRO 3 leaves the weight itself empty.
+        if isinstance(module, nn.Linear) and name == "weight":  # A quantized weight is packed.
+            shape = (module.out_features, module.in_features)
+        if len(shape) == 3 and not isinstance(module, nn.Conv1d):  # a stack of experts
+            shape = (routed or shape[0], *shape[1:])
+        if len(shape) > 1 and not name.endswith("bias"):
+            total += (6 if weight.requires_grad else 4) * math.prod(shape)
     return total
-
-
-def config_of(model: nn.Module) -> Any:
-    """The Transformers configuration inside any wrappers, or None."""
-    configs: Any = (getattr(module, "config", None) for module in model.modules())
-    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)

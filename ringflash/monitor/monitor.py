@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ringflash import ops, timing
 from ringflash.checks import flag, real_number, whole_number
-from ringflash.monitor import flops, gpu, metrics, peers
+from ringflash.monitor import flops, gpu, metrics, model_shape, peers
 from ringflash.monitor.background import repeating
 from ringflash.monitor.generation import Stopwatch
 from ringflash.monitor.guard import Guard
@@ -66,7 +66,8 @@ class Monitor:
         self._device, self._folder = ring.device, Path(folder or "")
         self._scale = _scale(ring, model)
         self._sinks: list[Sink] = []
-        model_config = None if model is None else flops.config_of(model)
+        model_config = None if model is None else model_shape.config_of(model)
+        layers = [] if model is None else model_shape.attention_layer_numbers(model)
         name = name or self._folder.resolve().name
 
         def open_sinks() -> None:
@@ -84,7 +85,7 @@ class Monitor:
         with ExitStack() as resources:
             peers.on_first(open_sinks)
             self._sensors = gpu.Sensors(gpu.uuid_of(ring.device), resources)
-            self._timeline = Timeline(ring.device, getattr(model_config, "num_hidden_layers", None))
+            self._timeline = Timeline(ring.device, layers)
             self._guard = Guard(self._timeline) if flag("check_attention", check_attention) else None
             self._watch(resources, watchdog)
             self._resources = resources.pop_all()
@@ -174,7 +175,7 @@ def _check(ring: Ring, watchdog: float, folder: object, **need_a_folder: object)
 
 def _scale(ring: Ring, model: nn.Module | None) -> metrics.Scale:
     devices = len(set(peers.gather(gpu.uuid_of(ring.device) or peers.rank())))  # Ranks may share a GPU.
-    per_token = None if model is None else flops.dense_flops_per_token(model)
+    per_token = None if model is None else flops.linear_flops_per_token(model)
     return metrics.Scale(ring.size, devices, per_token, flops.peak_flops(ring.device))
 
 

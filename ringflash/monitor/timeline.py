@@ -7,7 +7,7 @@ two marks belongs to the activity that the first one began, and is read once the
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -79,7 +79,8 @@ class _StreamMark:
 
 
 class Timeline:
-    def __init__(self, device: torch.device, layers: int | None = None) -> None:
+    def __init__(self, device: torch.device, layers: Sequence[int] = ()) -> None:
+        """`layers` holds the layer of each attention call in a forward pass, if that is known."""
         self._device, self._layers = device, layers
         self._lock = threading.Lock()
         self._marks: deque[Any] = deque()
@@ -131,7 +132,8 @@ class Timeline:
         direction = "backward" if backward else "forward"
         if not self._layers:
             return f"the step's {direction} pass number {number}"
-        return f"layer {(-1 - number if backward else number) % self._layers}'s {direction} pass"
+        layer = self._layers[(-1 - number if backward else number) % len(self._layers)]
+        return f"layer {layer}'s {direction} pass"
 
     def last_pass(self) -> str:
         """The name of the forward pass that began last."""

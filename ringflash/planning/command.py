@@ -15,11 +15,10 @@ from rich.table import Table
 from ringflash.checks import prepare_plot
 from ringflash.masks.spec import MaskSpec
 from ringflash.planning.documents import log_normal_documents
-from ringflash.planning.projection import Machines, Model, Projection, project
+from ringflash.planning.model import LLAMA_3_8B, Model, read_model
+from ringflash.planning.projection import Machines, Projection, project
 from ringflash.ring.partition import partition_tokens
 from ringflash.ring.plan.ring_plan import RingPlan
-
-LLAMA_3_8B = Model(32, 4096, 14336, 32, 8, 128, 128_256)
 
 # TFLOP/s on an H200, forward and backward, by whether documents are packed: see docs/performance.md.
 _ATTENTION_RATES = {False: (715.0, 600.0), True: (657.0, 545.0)}
@@ -39,7 +38,7 @@ class Options:
     sigma: float = 1.3
     """The spread of the lengths' logarithm."""
     window: int | None = None
-    """A sliding window in every layer. Default: the model's, if all its layers have one."""
+    """A sliding window in every attention layer. Default: each layer's own."""
     gpus: int = 8
     """How many GPUs the job has."""
     gpus_per_node: int = 8
@@ -55,7 +54,9 @@ class Options:
     backward_tflops: float | None = None
     """The same for backward."""
     dense_tflops: float = 540.0
-    """The rate of the rest of the model."""
+    """The rate of the weight matrices."""
+    recurrent_tflops: float = 50.0
+    """The rate of a hybrid's recurrent kernels. In a ring, they do twice the work."""
     ring_size: int | None = None
     """Consider only this ring size."""
     head_parallel: int | None = None
@@ -88,13 +89,15 @@ class Choice(NamedTuple):
 
 
 def main(options: Options) -> None:
-    choices = list(choices_for(options))
+    model = _model(options)
+    choices = list(choices_for(options, model))
     if not choices:
         raise ValueError(
             "No such ring: its size must divide --gpus, and head_parallel both that and the heads."
         )
     console = Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False)
     console.print(f"Projected, not measured: {options.tokens:,} tokens on {options.gpus} GPUs.")
+    console.print(model.summary())
     console.print(_choices_table(choices, options.gpu_memory))
     fitting = [choice for choice in choices if choice.memory_bytes <= options.gpu_memory * _GIB]
     # Of those within 1% of the fastest, the one that needs the least memory.
@@ -107,27 +110,27 @@ def main(options: Options) -> None:
     flags = f"--ring-size {best.size} --head-parallel {best.head_parallel}"
     console.print(f"\n{advice}: {flags}. Its ranks, on one sequence:")
     console.print(_ranks_table(best.first))
-    console.print(
-        f"Planning that ring takes each rank {1000 * _planning_seconds(best, options):.0f} ms on this CPU."
-    )
+    seconds = _planning_seconds(best, options, model.window)
+    console.print(f"Planning that ring takes each rank {1000 * seconds:.0f} ms on this CPU.")
     if options.plot:
         _draw(best, options.plot)
 
 
-def choices_for(options: Options) -> Iterator[Choice]:
-    model, window = _model(options.model)
-    forward, backward = _ATTENTION_RATES[options.median is not None or (options.window or window) is not None]
-    rates = (options.forward_tflops or forward, options.backward_tflops or backward, options.dense_tflops)
+def choices_for(options: Options, model: Model = LLAMA_3_8B) -> Iterator[Choice]:
+    forward, backward = _ATTENTION_RATES[options.median is not None or model.window is not None]
+    tflops = [options.forward_tflops or forward, options.backward_tflops or backward]
+    tflops += [options.dense_tflops, options.recurrent_tflops]
     links = (options.node_speed * 1e9, options.network_speed * 1e9)
-    machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in rates))
+    machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in tflops))
     sequences = _sequences(options)
     for size in _factors(options.gpus, options.ring_size):
-        for head_parallel in _factors(math.gcd(size, model.heads), options.head_parallel):
+        for head_parallel in _factors(
+            math.gcd(size, *(x.heads for x in model.attention)), options.head_parallel
+        ):
             if head_parallel > options.gpus_per_node and options.head_parallel is None:
                 continue
-            mask = MaskSpec(True, options.window or window)
             found = [
-                project(model, machines, lengths, mask, size, head_parallel, options.strategy)
+                project(model, machines, lengths, size, head_parallel, options.strategy)
                 for lengths in sequences
             ]
             seconds = statistics.fmean(p.seconds for p in found)
@@ -137,7 +140,7 @@ def choices_for(options: Options) -> Iterator[Choice]:
                 options.tokens * (options.gpus // size) / seconds,
                 seconds,
                 statistics.fmean(p.attention_seconds for p in found),
-                statistics.fmean(float(p.work.max() / p.work.mean()) for p in found),
+                statistics.fmean(float(p.work.max()) for p in found),
                 max(float(p.memory_bytes.max()) for p in found),
                 found[0],
             )
@@ -152,15 +155,15 @@ def _sequences(options: Options) -> list[list[int]]:
     ]
 
 
-def _planning_seconds(choice: Choice, options: Options) -> float:
+def _planning_seconds(choice: Choice, options: Options, window: int | None) -> float:
     """Measured: from the documents' lengths to rank 0's steps, once for all layers."""
     seconds = []
     for lengths in _sequences(options):
         start = time.perf_counter()
         partition = partition_tokens(
-            options.tokens, choice.size, lengths, options.strategy, True, options.window, choice.head_parallel
+            options.tokens, choice.size, lengths, options.strategy, True, window, choice.head_parallel
         )
-        RingPlan(partition, MaskSpec(True, options.window), 0, torch.device("cpu"))
+        RingPlan(partition, MaskSpec(True, window), 0, torch.device("cpu"))
         seconds.append(time.perf_counter() - start)
     return statistics.fmean(seconds)
 
@@ -169,19 +172,9 @@ def _factors(number: int, only: int | None) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0 and only in (None, n)]
 
 
-def _model(name: str | None) -> tuple[Model, int | None]:
-    if name is None:
-        return LLAMA_3_8B, None
-    from ringflash.integrations.hf.configs import head_size, load_config, window_of
-
-    config = load_config(name).get_text_config()
-    heads, width = config.num_attention_heads, config.hidden_size
-    mlp = getattr(config, "intermediate_size", None) or 8 * width // 3
-    if getattr(config, "num_local_experts", None):
-        raise ValueError(f"plan counts the weights of dense models, and {name} is a mixture of experts.")
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    model = Model(config.num_hidden_layers, width, mlp, heads, kv_heads, head_size(config), config.vocab_size)
-    return model, window_of(config)
+def _model(options: Options) -> Model:
+    model = LLAMA_3_8B if options.model is None else read_model(options.model)
+    return model if options.window is None else model.with_window(options.window)
 
 
 def _table(*headings: str) -> Table:
@@ -205,7 +198,7 @@ def _choices_table(choices: list[Choice], gib: float) -> Table:
 
 def _by_rank(projection: Projection) -> dict[str, list[float]]:
     return {
-        "work/mean": (projection.work / projection.work.mean()).tolist(),
+        "work/mean": projection.work.tolist(),
         "MiB sent a layer": (projection.sent_bytes / 2**20).tolist(),
         "GiB held": (projection.memory_bytes / _GIB).tolist(),
     }

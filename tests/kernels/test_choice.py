@@ -96,6 +96,20 @@ def test_a_head_too_large_for_the_kernels_is_refused_by_name_and_runs_by_default
         ringflash.attention(q, k, v, backend="portable")
 
 
+def test_a_gpu_call_that_falls_to_eager_says_so_once(untried):
+    x = inputs(1, dims=(512, 512))[0]
+    on_gpu = x if x.is_cuda else SimpleNamespace(is_cuda=True, device=x.device, dtype=x.dtype, shape=x.shape)
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(choice._load("hopper"), "refusal", lambda *_: "no")
+        assert choice.choose_backend(on_gpu, x, "eager") is eager and not caught
+        assert [choice.choose_backend(on_gpu, x) for _ in range(2)] == [eager, eager]
+    [said] = caught
+    assert "plain PyTorch" in str(said.message) and "up to 256, not 512" in str(said.message)
+
+
 @pytest.mark.parametrize("dims", [(80, 80), (192, 128), (256, 256)])
 def test_with_99_kib_of_shared_memory_a_smaller_tile_is_chosen_and_matches(monkeypatch, dims):
     tensors, target = inputs(1, dims=dims), portable.tiles.current_target()

@@ -1,9 +1,15 @@
 """`ringflash plan`."""
 
+from collections import Counter
+
 import pytest
+import transformers
 
 from ringflash import cli
+from ringflash.integrations.hf.configs import window_of
+from ringflash.monitor.model_shape import AttentionShape
 from ringflash.planning import command
+from ringflash.planning.model import LLAMA_3_8B, read_model
 
 
 def test_plan_recommends_a_ring_that_fits_and_draws_it(tmp_path, capsys):
@@ -31,3 +37,63 @@ def test_a_bad_option_is_named(capsys, arguments, message):
     with pytest.raises(SystemExit):
         cli.main(["plan", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+def model_of(config, folder):
+    config.save_pretrained(folder)
+    return read_model(str(folder))
+
+
+def projected(model, **options):
+    [choice] = command.choices_for(command.Options(ring_size=8, head_parallel=1, **options), model)
+    return choice
+
+
+def test_the_default_model_is_what_llama_3s_config_gives(tmp_path):
+    config = transformers.LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8)
+    assert model_of(config, tmp_path) == LLAMA_3_8B
+
+
+def test_a_hybrid_pays_for_attention_in_its_attention_layers_alone(tmp_path, capsys):
+    model = model_of(transformers.Qwen3_5Config(), tmp_path)
+    assert model.attention == {AttentionShape(16, 4, 256, 256): 8} and len(model.recurrences) == 24
+    assert model.frozen_weights > 0
+    ours, llamas = projected(model), projected(LLAMA_3_8B)
+    assert ours.attention_seconds == pytest.approx(llamas.attention_seconds / 4)
+    longer = projected(model, tokens=2 * 262_144)
+    assert longer.seconds - longer.attention_seconds == pytest.approx(
+        2 * (ours.seconds - ours.attention_seconds)
+    )
+    assert projected(model, recurrent_tflops=1).seconds > ours.seconds
+    cli.main(["plan", "--model", str(tmp_path)])
+    assert "8 have attention and 24 a recurrence" in capsys.readouterr().out
+
+
+def test_experts_take_time_when_active_and_memory_always(tmp_path):
+    few, many = (model_of(transformers.MixtralConfig(num_local_experts=n), tmp_path) for n in (8, 16))
+    assert (few.weights, few.active_weights) == pytest.approx((46.7e9, 12.75e9), rel=0.001)
+    assert projected(many).seconds == pytest.approx(projected(few).seconds, rel=0.001)
+    more_bytes = projected(many).memory_bytes - projected(few).memory_bytes
+    assert more_bytes > 16 * (many.weights - few.weights) / 8 > 0
+
+
+@pytest.mark.parametrize("mask", [{}, {"window": 4096}, {"chunk": 8192}])
+def test_each_layer_is_projected_with_its_own_mask_and_head_sizes(mask):
+    shapes = [AttentionShape(16, 16, 192, 128), AttentionShape(8, 2, 64, 64, **mask)]
+    rates = {"forward_tflops": 1, "backward_tflops": 1, "node_speed": 1e9}
+    seconds = projected(LLAMA_3_8B._replace(attention=Counter(shapes)), **rates).attention_seconds
+    flops = sum(2 * x.pairs(262_144) * x.heads * (4 * x.dim + 3 * x.value_dim) for x in shapes)
+    assert seconds == pytest.approx(flops / 8 / 1e12, rel=0.001)
+
+
+def test_a_model_without_attention_sends_no_keys():
+    choice = projected(LLAMA_3_8B._replace(attention=Counter()))
+    assert choice.attention_seconds == 0 and not choice.first.sent_bytes.any() and choice.imbalance == 1
+
+
+def test_tokens_are_balanced_for_a_window_that_every_attention_layer_has():
+    def window(*kinds):
+        return window_of(transformers.PreTrainedConfig(sliding_window=8, layer_types=list(kinds)))
+
+    assert window("linear_attention", "sliding_attention") == 8
+    assert window("full_attention", "sliding_attention") is window("linear_attention") is None

@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+_WITHOUT_ATTENTION = {"linear_attention", "mamba", "conv", "mlp", "moe"}  # kinds of layer
+
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     """Load a config from a folder or the hub. A name that can only be a path is not looked up there."""
@@ -22,6 +24,10 @@ def head_size(config: Any) -> int:
 
 
 def window_of(config: Any) -> int | None:
-    """The window that every layer has, if there is one: a hint for partitioning tokens."""
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    """The window that every attention layer has, if there is one: a hint for partitioning tokens.
+
+    The other layers cost the same for every token, and are balanced by giving the ranks equal tokens.
+    """
+    config = config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - _WITHOUT_ATTENTION
     return (getattr(config, "sliding_window", None) or None) if kinds == {"sliding_attention"} else None
