@@ -16,11 +16,13 @@ from ringflash.integrations.hf.modules import (
     transformer_in,
     unshare_config,
 )
-from ringflash.integrations.hf.patches import attention, rope, tokenwise
+from ringflash.integrations.hf.patches import attention, backbone, rope, temperature, tokenwise
 from ringflash.integrations.hf.patches.decoder import decoder_forward
 from ringflash.integrations.hf.patches.head import model_forward
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.memory.activation_checkpoint import ActivationCheckpoint
+from ringflash.ring import Ring
+from ringflash.ring.partition import STRATEGIES
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,6 +30,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def enable(
     model: Model,
     *,
+    ring: Ring | None = None,
+    strategy: str = "balanced",
     tiled_loss: bool = True,
     tiled_mlp: bool = False,
     checkpointing: bool = False,
@@ -36,13 +40,15 @@ def enable(
     precision: str | None = None,
     allow_untested: bool = False,
 ) -> Model:
-    """Make a Transformers model use ringflash, in place, and accept `ring.shard`'s shards.
+    """Make a Transformers model use ringflash, in place, and accept whole batches or shards.
 
     Call it before an engine wraps the model. No weight changes, and only `precision` changes a gradient.
     A second call replaces the options of the first.
 
     Args:
-        model: a causal language model or its base model, with or without PEFT adapters.
+        model: a language or vision-language model, its base model or a classifier, with or without PEFT.
+        ring: split every batch over this ring. All its ranks pass the same batch and get the same results.
+        strategy: how those batches are partitioned, as for `Ring.layout`.
         tiled_loss: given labels, return the loss and no logits, never holding them all.
         tiled_mlp: compute MLPs a tile of tokens at a time, and again in backward.
         checkpointing: keep only each layer's input and its attention's output for backward.
@@ -53,10 +59,11 @@ def enable(
     """
     core = transformer_in(model)
     _check_options(checkpointing, offload, backend, precision)
+    _check_ring(ring, strategy)
     families.check(core, flag("allow_untested", allow_untested))
     decoder = core.get_decoder()
     mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
-    rotaries = rope.fp32_copies(decoder)
+    rotaries = rope.exact_frequencies(decoder)
     forward = partial(model_forward, flag("tiled_loss", tiled_loss))
     _set_checkpointing(core, checkpointing, offload)  # The last step that can refuse.
 
@@ -67,7 +74,9 @@ def enable(
     unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
     for module in mlps + unfused if tiled_mlp else ():
         tokenwise.tile(module)
+    temperature.install(decoder)
     override(decoder, "forward", decoder_forward)
+    backbone.install(core, ring, strategy, tiled_mlp)
     if core.can_generate():
         override(core, "forward", forward)
         override(core, "generate", generate.generate)
@@ -84,13 +93,20 @@ def _check_options(checkpointing: bool, offload: bool, backend: str | None, prec
         raise ValueError(f"precision='fp8' runs on the hopper back end alone, and backend is {backend!r}.")
 
 
+def _check_ring(ring: Ring | None, strategy: str) -> None:
+    if not isinstance(ring, Ring | None):
+        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}.")
+
+
 def _set_checkpointing(model: PreTrainedModel, checkpointing: bool, offload: bool) -> None:
     if checkpointing and not layers(model):
         raise ValueError(f"{type(model).__name__} has no layers that Transformers can checkpoint.")
     if checkpointing:
-        internals.set_checkpointing(model.get_decoder(), ActivationCheckpoint(offload))
+        internals.set_checkpointing(backbone.backbone_of(model), ActivationCheckpoint(offload))
     elif is_checkpointed(model):
-        internals.set_checkpointing(model.get_decoder(), None)
+        internals.set_checkpointing(backbone.backbone_of(model), None)
 
 
 def is_checkpointed(model: nn.Module) -> bool:

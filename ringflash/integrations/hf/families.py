@@ -25,6 +25,7 @@ TESTED = (
     "qwen2",
     "qwen3",
 )
+WITH_IMAGES = ("gemma3",)
 _WITH_POSITION_TABLE = ("gpt2", "gptj", "opt")
 
 _RECURRENT = "its recurrent layers carry a state from token to token, which would restart on every rank"
@@ -65,8 +66,26 @@ def check(model: PreTrainedModel, allow_untested: bool) -> None:
 
 
 def is_tested(model: PreTrainedModel) -> bool:
-    is_stock = type(model).forward.__module__.startswith("transformers.models.")
+    is_stock = type(model).forward.__module__.startswith("transformers.")
     return is_stock and model.config.model_type in TESTED
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    return config.model_type in WITH_IMAGES
+
+
+def counts_positions_from_mask(config: PreTrainedConfig) -> bool:
+    return config.model_type == "opt"
+
+
+def check_adapters(model: PreTrainedModel) -> None:
+    """Refuse adapters that go by a token's place in its row, which a shard or a tile does not keep."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if getattr(config, "alora_invocation_tokens", None):
+            raise ValueError(
+                f"The adapter {name!r} is an aLoRA, which counts tokens from the end of each row. That "
+                "works neither on a ring nor with tiled_mlp=True. Leave out alora_invocation_tokens."
+            )
 
 
 def position_limit(config: PreTrainedConfig) -> float:
@@ -96,6 +115,4 @@ def _fault(model: PreTrainedModel) -> str | None:
         return f"its {min(others)} layers mix tokens in a way that is not sharded"
     if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
         return _CONVOLVED
-    if model.base_model is not model and not model.can_generate():
-        return "its head is not a causal language model's, and would see only one rank's tokens"
     return None

@@ -1,16 +1,19 @@
 """Every private or version-dependent name of Transformers that ringflash uses."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, masking_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import TransformersKwargs
 
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's new name and its old one
 CACHE = next(field.name for field in fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
+COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model's **kwargs may hold
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -57,6 +60,28 @@ def forget_preparation(model: nn.Module) -> None:
         model.forward = vars(model).pop("_original_forward")
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether ZeRO 3 or FSDP2 gathers the parameter from all ranks when its module runs."""
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh")
+
+
+def token_scorer(model: PreTrainedModel) -> nn.Module | None:
+    """The last layer of one of Transformers' own classifiers, which it applies to every token."""
+    kind = type(model).forward.__qualname__.partition(".")[0]
+    is_stock = type(model).forward.__module__.startswith("transformers.")
+    if is_stock and kind.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        return getattr(model, "score", getattr(model, "classifier", None))
+    return None
+
+
+def multimodal_positions(backbone: PreTrainedModel, arguments: Mapping[str, Any]) -> Tensor:
+    """The (3, rows, tokens) positions that a model with multimodal RoPE gives a batch."""
+    names = inspect.signature(backbone.get_rope_index).parameters
+    if "mm_token_type_ids" in names and arguments.get("mm_token_type_ids") is None:
+        raise ValueError("Images and video need the processor's mm_token_type_ids too, or position_ids.")
+    return backbone.get_rope_index(**{name: arguments[name] for name in names if name in arguments})[0]
+
+
 def gather_as_one(module: nn.Module) -> None:
     """Make ZeRO 3 gather all of a module's weights when it is entered, and none inside it.
 
@@ -70,6 +95,23 @@ def is_plain_mask(function: Callable[..., Any], window: int | None) -> bool:
     if window is None:
         return function is masking_utils.causal_mask_function
     return _structure(function) == _structure(masking_utils.sliding_window_causal_mask_function(window))
+
+
+def mask_parts(function: Callable[..., Any]) -> tuple[str | None, Any]:
+    """Which of Transformers' mask functions this is, if any, and the value that it was made from."""
+    unused: Any = None
+    known = {
+        masking_utils.causal_mask_function: ("causal", ""),
+        masking_utils.and_masks(): ("and", "mask_functions"),
+        masking_utils.or_masks(): ("or", "mask_functions"),
+        masking_utils.sliding_window_overlay(unused): ("window", "sliding_window"),
+        masking_utils.chunked_overlay(unused, unused): ("chunk", "chunk_size"),
+        masking_utils.blockwise_overlay(unused): ("blocks", "block_sequence_ids"),
+    }
+    for example, (kind, variable) in known.items():
+        if getattr(function, "__code__", None) is example.__code__:
+            return kind, inspect.getclosurevars(function).nonlocals.get(variable)
+    return None, None
 
 
 def _structure(value: Any) -> Any:

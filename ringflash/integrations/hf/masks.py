@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import ringflash
-from ringflash.integrations.hf import internals
+from ringflash.integrations.hf.mask_rules import MaskRule, read_rule
 
 FEW_QUERIES = 16  # up to here, queries against a cache go to the decoding kernel
 
@@ -31,17 +31,27 @@ class ModelMask:
     # Transformers reshapes and casts masks of fewer dimensions, and looks at nothing else.
     ndim = 4
     shape = (0, 0, 0, 0)
-    window: int | None = None
+    rule = MaskRule()
 
-    def bind(self, extent: Extent, window: int | None) -> "ModelMask":
+    def __getitem__(self, index: Any) -> "ModelMask":
+        """Gemma 4 slices its masks for the layers that share keys. `decoder_forward` has it keep all."""
+        if any(part.start or part.stop for part in index):
+            raise ValueError("The model slices its attention mask, which is not supported.")
+        return self
+
+    def bind(self, extent: Extent, rule: MaskRule) -> "ModelMask":
         """The mask for one kind of layer in one forward call."""
         bound = copy.copy(self)
-        bound.window = window
+        bound.rule = rule
         return bound
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Attention over (batch, tokens, heads, dim), with `ringflash.attention`'s options."""
         raise NotImplementedError
+
+    def places_in_documents(self) -> Tensor | None:
+        """(rows, tokens): how many of its document's tokens precede each, or None if rows are documents."""
+        return None
 
 
 def build_mask(
@@ -56,13 +66,8 @@ def build_mask(
     **_: Any,
 ) -> ModelMask:
     """Transformers' `AttentionMaskInterface`."""
-    if not internals.is_plain_mask(mask_function, local_size):
-        raise ValueError(
-            "The model asks for a mask other than a causal or sliding one, such as bidirectional or chunked "
-            "attention, which is not supported. If it is a plain decoder, call hf.enable(model) first."
-        )
     mask = attention_mask if isinstance(attention_mask, ModelMask) else BatchMask(attention_mask)
-    return mask.bind(Extent(q_length, kv_length, q_offset, kv_offset), local_size)
+    return mask.bind(Extent(q_length, kv_length, q_offset, kv_offset), read_rule(mask_function, local_size))
 
 
 class ShardMask(ModelMask):
@@ -71,10 +76,54 @@ class ShardMask(ModelMask):
     def __init__(self, layout: Any, largest_position: int, spans: ringflash.Spans | None = None) -> None:
         self.layout, self.largest_position, self.spans = layout, largest_position, spans
 
+    def bind(self, extent: Extent, rule: MaskRule) -> ModelMask:
+        return super().bind(extent, rule) if rule.is_plain else self._with_spans(rule)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        return ringflash.attention(
-            q, k, v, causal=True, window=self.window, layout=self.layout, spans=self.spans, **options
-        )
+        if self.rule.is_plain:
+            options |= {"causal": True, "window": self.rule.window}
+        return ringflash.attention(q, k, v, layout=self.layout, spans=self.spans, **options)
+
+    def places_in_documents(self) -> Tensor:
+        positions = self.layout.positions
+        return (positions - self._starts().to(positions.device)[positions])[None]
+
+    @torch.compiler.disable
+    def _with_spans(self, rule: MaskRule) -> ModelMask:
+        if rule.blocks is not None:
+            # The model has numbered the blocks within this shard. Only which tokens are in one is of use.
+            in_block = self.layout.gather((rule.blocks >= 0).int())
+            rule = rule._replace(blocks=in_block - 1 if in_block.any() else None)
+        bound = copy.copy(self)
+        bound.rule = rule
+        if not rule.is_plain:
+            bound.spans = ringflash.Spans(*rule.bounds(self._starts()[None]))
+        return bound
+
+    def _starts(self) -> Tensor:
+        """Where the document of each token of the whole sequence starts."""
+        fillers = self.layout.tokens - self.layout.real_tokens
+        lengths = torch.tensor([*self.layout.documents, fillers], device="cpu")
+        return (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+
+
+def shard_mask_in(mask: Any) -> ShardMask | None:
+    """The `ShardMask` in a call's `attention_mask`, which may be a dict with one for each kind of layer."""
+    candidates = mask.values() if isinstance(mask, dict) else [mask]
+    return next((x for x in candidates if isinstance(x, ShardMask)), None)
+
+
+def document_positions(positions: Tensor) -> Tensor:
+    """(rows, tokens) numbers that rise within a document, from plain or multimodal `position_ids`.
+
+    Multimodal RoPE has three axes, whose positions repeat inside an image. A fourth, first axis holds the
+    text positions. Without it, a document starts where all three are 0.
+    """
+    if positions.ndim < 3:
+        return positions
+    if len(positions) == 4:
+        return positions[0]
+    return torch.arange(1, positions.shape[2] + 1, device=positions.device) * positions.any(0)
 
 
 class BatchMask(ModelMask):
@@ -84,8 +133,8 @@ class BatchMask(ModelMask):
         self.real = None if real is None else real.bool()
         self.positions = positions
 
-    def bind(self, extent: Extent, window: int | None) -> ModelMask:
-        return LayerMask(self, extent, window)
+    def bind(self, extent: Extent, rule: MaskRule) -> ModelMask:
+        return LayerMask(self, extent, rule)
 
     @cached_property
     def starts(self) -> Tensor | None:
@@ -100,18 +149,18 @@ class BatchMask(ModelMask):
 class LayerMask(ModelMask):
     """`BatchMask`, for one kind of layer. No query sees padding, and a padded query sees earlier keys."""
 
-    def __init__(self, batch: BatchMask, extent: Extent, window: int | None) -> None:
-        self.batch, self.window, self._extent = batch, window, extent
+    def __init__(self, batch: BatchMask, extent: Extent, rule: MaskRule) -> None:
+        self.batch, self.rule, self._extent = batch, rule, extent
         # Worked out now: a static cache advances `first_query` in place.
         self._filled = extent.first_query + (extent.queries - extent.first_key)
 
-    def bind(self, extent: Extent, window: int | None) -> ModelMask:
-        return LayerMask(self.batch, extent, window)
+    def bind(self, extent: Extent, rule: MaskRule) -> ModelMask:
+        return LayerMask(self.batch, extent, rule)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         few = q.shape[1] <= FEW_QUERIES and q.shape[1] < k.shape[1]
-        if few and can_decode(q, k, v, options) and self.batch.only_left_padded:
-            return decode(q, k, v, self._filled, starts=self._starts, window=self.window, **options)[0]
+        if few and self.rule.is_plain and can_decode(q, k, v, options) and self.batch.only_left_padded:
+            return decode(q, k, v, self._filled, starts=self._starts, window=self.rule.window, **options)[0]
         filled, spans, order = self._spans
         if filled < k.shape[1]:
             k, v = k[:, :filled], v[:, :filled]
@@ -119,7 +168,7 @@ class LayerMask(ModelMask):
             k, v = (torch.take_along_dim(x, order.to(x.device)[:, :, None, None], 1) for x in (k, v))
         if spans is not None:
             return ringflash.attention(q, k, v, spans=spans, **options)
-        return ringflash.attention(q, k, v, causal=True, window=self.window, **options)
+        return ringflash.attention(q, k, v, causal=True, window=self.rule.window, **options)
 
     @cached_property
     def _starts(self) -> Tensor | None:
@@ -133,15 +182,27 @@ class LayerMask(ModelMask):
         """The number of keys, the spans (None if plainly causal), and the order to put the keys in."""
         keys, queries = int(self._filled), self._extent.queries
         real = self._real_keys(keys)
-        own = torch.arange(keys - queries, keys, device="cpu")[None]
-        first = torch.zeros_like(own)
-        if self.batch.positions is not None and self.batch.positions.ndim == 2 and queries == keys:
-            first = _document_starts(self.batch.positions.cpu(), real)
-        if real.all() and not first.any():
+        starts = self._document_starts(real)
+        if real.all() and not (starts > 0).any() and self.rule.is_plain:
             return keys, None, None
-        if self.window is not None:
-            first = torch.maximum(first, own - self.window + 1)
-        return keys, *_skipping_padding(first, own + 1, real)
+        lo, hi = self.rule.bounds(starts)
+        return keys, *_skipping_padding(lo[:, keys - queries :], hi[:, keys - queries :], real)
+
+    def places_in_documents(self) -> Tensor | None:
+        if self._extent.queries != self._extent.keys or self.batch.positions is None:
+            return None
+        starts = self._document_starts(self._real_keys(self._extent.keys))
+        is_packed = (starts > (0 if self.batch.starts is None else self.batch.starts.cpu()[:, None])).any()
+        return torch.arange(self._extent.keys, device="cpu") - starts if is_packed else None
+
+    def _document_starts(self, real: Tensor) -> Tensor:
+        """Where each key's document starts. It is negative if a cache has dropped the first keys."""
+        own = torch.arange(real.shape[1], device="cpu")[None]
+        first = 0 if self.batch.starts is None else self.batch.starts.cpu()[:, None]
+        starts = own.clamp(max=first - self._extent.first_key)
+        if self.batch.positions is None or self._extent.queries != real.shape[1]:
+            return starts
+        return torch.maximum(starts, _restarts(document_positions(self.batch.positions).cpu(), real))
 
     def _real_keys(self, keys: int) -> Tensor:
         if self.batch.real is None:
@@ -175,7 +236,7 @@ def decode(q: Tensor, k: Tensor, v: Tensor, lengths: Any, **options: Any) -> tup
     return ringflash.decode(q.to(v.dtype), cache, lengths, causal=True, return_lse=True, **options)
 
 
-def _document_starts(positions: Tensor, real: Tensor) -> Tensor:
+def _restarts(positions: Tensor, real: Tensor) -> Tensor:
     """Where each token's document starts: at a position no greater than the last real token's."""
     positions, real = torch.broadcast_tensors(positions, real)
     index = torch.arange(real.shape[1], device="cpu")

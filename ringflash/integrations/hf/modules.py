@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -63,17 +63,21 @@ def remove_overrides(model: nn.Module) -> None:
                 value = vars(module)[method] = value.args[-1]
 
 
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     """Run `forward` between the module's hooks, which is where engines gather its weights."""
-    earlier = vars(module).get("forward")
-    module.forward = forward
+    return replaced_method(module, "forward", forward)
+
+
+@contextmanager
+def replaced_method(module: nn.Module, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get(method)
+    setattr(module, method, function)
     try:
         yield
     finally:
-        del module.forward
+        delattr(module, method)
         if earlier is not None:
-            module.forward = earlier
+            setattr(module, method, earlier)
 
 
 @contextmanager

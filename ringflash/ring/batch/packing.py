@@ -11,7 +11,7 @@ from ringflash.masks.spans import is_integer_tensor
 IGNORED = -100  # the label of a token that has no target
 _READ = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
 # What a flattening collator adds for other kernels. It says no more than position_ids does.
-_IMPLIED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+IMPLIED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class Packed(NamedTuple):
@@ -57,7 +57,7 @@ def _checked(batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         raise ValueError("This batch is a shard already. Call ring.shard once, on the whole batch.")
     if "input_ids" not in entries:
         raise ValueError(f"A batch needs input_ids, but this one has only {list(entries)}.")
-    if "position_ids" not in entries and (implied := [name for name in _IMPLIED if name in entries]):
+    if "position_ids" not in entries and (implied := [name for name in IMPLIED if name in entries]):
         raise ValueError(f"{implied[0]} is not read. Pass position_ids that restart in each document.")
     given = {name: _integers(name, entries[name]) for name in _READ if name in entries}
     shape = given["input_ids"].shape
@@ -66,7 +66,7 @@ def _checked(batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but input_ids {tuple(shape)}.")
     if "attention_mask" in given and not torch.equal(mask := given["attention_mask"], mask.clamp(0, 1)):
         raise ValueError("attention_mask must hold only 0 and 1. To pack documents, pass position_ids.")
-    others = {name: x for name, x in entries.items() if name not in _READ + _IMPLIED}
+    others = {name: x for name, x in entries.items() if name not in _READ + IMPLIED}
     for name, x in others.items():
         if not isinstance(x, Tensor) or x.shape[:2] != shape:
             raise ValueError(

@@ -26,6 +26,7 @@ class BatchLayout(Layout):
     """The layout of a packed batch.
 
     Attributes:
+        documents: the lengths of the batch's documents.
         real_tokens: the batch's tokens. Any after them are padding, so that no rank is empty.
         largest_position: the largest of all ranks' position_ids.
     """
@@ -33,6 +34,7 @@ class BatchLayout(Layout):
     def __init__(self, ring: RingGroup, packed: Packed, options: Mapping[str, Any], **arguments: Any) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise TypeError(f"ring.shard has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
+        self.documents = packed.documents
         self.real_tokens, self._kept = sum(packed.documents), packed.kept
         self.largest_position = int(packed.columns["position_ids"].max()) if self.real_tokens else 0
         strategy, causal, window = (_OPTIONS | dict(options)).values()

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch.nn.functional import cross_entropy
 
@@ -57,18 +58,19 @@ def config_of(family="llama", **changes):
     if family == "gemma3":
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         return transformers.Gemma3Config(
-            text_config=config_of("gemma3_text", **changes), vision_config=vision
+            text_config=config_of("gemma3_text", **changes),
+            vision_config=vision | {"image_size": 8, "patch_size": 4},
+            mm_tokens_per_image=4,
         )
     settings = copy.deepcopy(_COMMON | FAMILIES.get(family, _LLAMA) | changes)
     return transformers.AutoConfig.for_model(family, **settings)
 
 
-def build(family="llama", device=DEVICE, **changes):
+def build(family="llama", device=DEVICE, kind="ForCausalLM", **changes):
     """A stock model on eager attention, in training mode, the same in every process."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config_of(family, **changes), attn_implementation="eager"
-    )
+    auto = getattr(transformers, f"AutoModel{kind}")
+    model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -118,6 +120,15 @@ def stock_loss(model, texts, labels=None, first_position=0):
 
 def gradients(model):
     return {name: x.grad.cpu() for name, x in model.named_parameters() if x.grad is not None}
+
+
+def mean_gradients(model):
+    """The gradients averaged over all ranks, as an engine leaves them."""
+    found = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    flat = torch.cat([x.flatten() for x in found.values()])
+    dist.all_reduce(flat)
+    parts = (flat.cpu() / dist.get_world_size()).split([x.numel() for x in found.values()])
+    return {name: part.view_as(x) for (name, x), part in zip(found.items(), parts, strict=True)}
 
 
 def assert_same(got, want, tolerance=1e-4):

@@ -109,11 +109,6 @@ def test_a_model_that_would_be_wrong_is_refused_by_name(family, changes, reason)
         hf.enable(on_meta(family, **changes), allow_untested=True)
 
 
-def test_a_classifier_is_refused():
-    with pytest.raises(ValueError, match="not a causal language model"):
-        hf.enable(transformers.AutoModelForSequenceClassification.from_config(models.config_of()))
-
-
 def test_an_unknown_model_must_be_allowed():
     with pytest.raises(ValueError, match=r"\(olmo2\) is untested.*allow_untested=True"):
         hf.enable(build("olmo2"))

@@ -14,6 +14,7 @@ from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.generation.ring_cache import RingCache
 from ringflash.integrations.hf.modules import by_name
 from ringflash.integrations.hf.patches import attention
+from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
 
 # Settings that cannot work across a ring, with the value that they must keep.
@@ -34,9 +35,16 @@ def generate(model: PreTrainedModel, stock: Callable[..., Any], *args: Any, **kw
         ring = cache.ring
     if not isinstance(ring, Ring | None):
         raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
-    if ring is None or ring.size == 1:
-        return stock(*args, **kwargs)
-    kwargs = by_name(stock, args, kwargs)
+    with splitting(model, None):  # The ring of `enable` is for training.
+        if ring is None or ring.size == 1:
+            return stock(*args, **kwargs)
+        return _generate_across(ring, model, stock, by_name(stock, args, kwargs))
+
+
+def _generate_across(
+    ring: Ring, model: PreTrainedModel, stock: Callable[..., Any], kwargs: dict[str, Any]
+) -> Any:
+    cache = internals.cache_in(kwargs)
     _check_across(ring, model, kwargs)
     if cache is None:
         cache = kwargs[internals.CACHE] = RingCache(ring)

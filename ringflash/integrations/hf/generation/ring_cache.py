@@ -118,7 +118,7 @@ class _CacheMask(ModelMask):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if options["dropout"]:
             raise ValueError("Decoding across a ring has no dropout. Call model.eval() first.")
-        first = _held(max(self._cached + 1 - self.window, 0), self._ring) if self.window else 0
+        first = _held(max(self._cached + 1 - self.rule.window, 0), self._ring) if self.rule.window else 0
         starts = self._starts
         options |= {
             "sinks": options["sinks"] if self._ring.rank == 0 else None,
@@ -127,7 +127,7 @@ class _CacheMask(ModelMask):
         }
         if self._arriving > 1:  # A single query sees every key that is left.
             queries, keys = self._positions
-            options |= {"positions": (queries, keys[first:]), "window": self.window}
+            options |= {"positions": (queries, keys[first:]), "window": self.rule.window}
         out, lse = decode(q, k[:, first:], v[:, first:], None, **options)
         packed = torch.cat([out, lse.transpose(1, 2)[..., None]], -1)
         parts = self._ring.comm.all_gather(packed, "merge a token's attention")

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.masks import ShardMask
 from ringflash.integrations.hf.modules import by_name, evaluating, replaced_forward, transformer_in
-from ringflash.integrations.hf.patches.decoder import with_layout_as_mask
+from ringflash.integrations.hf.patches import backbone
 from ringflash.memory.loss import Head, summed_loss, target_log_probs
 from ringflash.ring import Ring
 from ringflash.ring.batch import IGNORED
@@ -19,7 +19,7 @@ from ringflash.ring.batch.sharding import shard_uncounted
 
 Forward = Callable[..., Any]
 
-_LOSS_ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch", "return_log_probs", "logits_to_keep")
+_HEAD_ARGUMENTS = ("return_log_probs", "logits_to_keep")
 _WAY_OUT = "Use hf.enable(model, tiled_loss=False)."
 
 
@@ -45,9 +45,10 @@ def log_probs(model: nn.Module, batch: Mapping[str, Any], ring: Ring) -> Tensor:
 
 def model_forward(tiled: bool, model: PreTrainedModel, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     """The whole model. With labels it returns the loss and, if `tiled`, no logits."""
-    arguments = with_layout_as_mask(model, by_name(stock, args, kwargs))
+    arguments = backbone.with_layout_as_mask(model, by_name(stock, args, kwargs))
     if arguments.get("return_log_probs"):
-        return _through_head(model, target_log_probs, _decode(model, stock, arguments), _targets(arguments))
+        outputs = _decode(model, stock, arguments).outputs
+        return _through_head(model, target_log_probs, outputs, _targets(arguments))
     labelled = arguments.get("labels") is not None or arguments.get("shift_labels") is not None
     if labelled and tiled:
         return _tiled_forward(model, stock, arguments)
@@ -59,18 +60,26 @@ def model_forward(tiled: bool, model: PreTrainedModel, stock: Forward, *args: An
     if labelled and _ring(arguments) is not None:
         targets = _targets(arguments)
         arguments |= {"labels": targets, "num_items_in_batch": _target_count(targets, arguments)}
-    return stock(**arguments)
+    return stock(**backbone.with_document_labels(model, arguments))
 
 
 def _tiled_forward(model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -> Any:
-    targets = _targets(arguments)
-    outputs = _decode(model, stock, arguments)
+    outputs, targets, layout, whole = _decode(model, stock, arguments)
+    assert targets is not None
     loss = _through_head(model, summed_loss, outputs, targets)
+    if layout is not None and whole:  # From here on the call is a shard's.
+        arguments = arguments | {"attention_mask": ShardMask(layout, layout.largest_position)}
+        if arguments.get("num_items_in_batch") is not None:
+            loss = loss * layout.ring.size
     count = _target_count(targets, arguments)
     loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
     kept = {name: outputs.get(name) for name in (internals.CACHE, "hidden_states")}
+    ring = _ring(arguments) if whole else None
+    loss = _ring_mean(loss, ring)
+    if layout is not None and whole and kept["hidden_states"]:
+        kept["hidden_states"] = tuple(map(layout.restore, kept["hidden_states"]))
     if routers := outputs.get("router_logits"):
-        balance = _balance_loss(model, routers, arguments)
+        balance = _ring_mean(_balance_loss(model, routers, arguments), ring)
         loss = loss + model.config.router_aux_loss_coef * balance
         result = MoeCausalLMOutputWithPast(loss=loss, aux_loss=balance, router_logits=routers, **kept)
     else:
@@ -85,6 +94,13 @@ def _ring(arguments: dict[str, Any]) -> Ring | None:
 
 def _ring_total(x: Tensor, ring: Ring | None, purpose: str) -> Tensor:
     return x if ring is None else torch.stack(ring.comm.all_gather(x, purpose)).sum(0)
+
+
+def _ring_mean(loss: Tensor, ring: Ring | None) -> Tensor:
+    """The mean of the ranks' losses, with the gradient of this rank's own."""
+    if ring is None:
+        return loss
+    return _ring_total(loss.detach()[None], ring, "average the loss")[0] / ring.size + (loss - loss.detach())
 
 
 def _targets(arguments: dict[str, Any]) -> Tensor:
@@ -108,23 +124,23 @@ def _target_count(targets: Tensor, arguments: dict[str, Any]) -> Tensor | float:
     return torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count or 1
 
 
-def _decode(model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -> Any:
+def _decode(model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -> backbone.Decoded:
     if not families.is_tested(model) and "ringflash_head_checked" not in vars(model):
-        _check_head(model, stock)
+        with backbone.splitting(model, None):
+            _check_head(model, stock)
         vars(model)["ringflash_head_checked"] = True
     if internals.has_own_loss(model):
         raise ValueError(
             f"The model has a loss_function of its own, which needs the whole logits. {_WAY_OUT}"
         )
-    if arguments.get("pixel_values") is not None:
-        raise ValueError("pixel_values was passed, but only text is supported.")
     if _wants_routers(model, arguments) and not families.is_tested(model):
         raise ValueError("output_router_logits=True: this model's auxiliary loss is untested. Turn it off.")
     keep = arguments.get("logits_to_keep")
     if isinstance(keep, Tensor) or keep:
         raise ValueError("With labels there are no logits to keep. Leave out logits_to_keep or the labels.")
-    inputs = {name: value for name, value in arguments.items() if name not in _LOSS_ARGUMENTS}
-    return model.get_decoder()(**inputs | {"use_cache": bool(inputs.get("use_cache")), "return_dict": True})
+    inputs = {name: value for name, value in arguments.items() if name not in _HEAD_ARGUMENTS}
+    inputs |= {"use_cache": bool(inputs.get("use_cache")), "return_dict": True}
+    return backbone.decode(backbone.backbone_of(model), model, inputs)
 
 
 @torch.compiler.disable  # Torch 2.11 loses a replaced method at a graph break.

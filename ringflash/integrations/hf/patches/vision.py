@@ -1,0 +1,185 @@
+"""Images and video in a whole batch.
+
+Each rank encodes a part of the images and frames, and sends every row of features to the rank that holds
+its placeholder token. The backbone then runs on the shard alone, and finds those rows as its tower's result.
+So no rank holds the features or the embeddings of the whole sequence.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ringflash.distributed.consistency import check_agreement
+from ringflash.distributed.signatures import MessageTag, signature_of
+from ringflash.integrations.hf import families, internals, vision_inputs
+from ringflash.integrations.hf.modules import replaced_method
+from ringflash.integrations.hf.vision_inputs import IMAGE, VIDEO, Inputs, Items, Modality, feature_rows
+from ringflash.integrations.hf.whole_batch import BatchSplit
+from ringflash.ring.group import RingGroup
+
+_OTHER_MEDIA = ("input_features", "input_values", "mm_encoder_outputs", "deepstack_visual_embeds")
+
+
+def check_inputs(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+    """Refuse, on a ring, the media that cannot be divided between its ranks."""
+    for name in _OTHER_MEDIA:
+        if arguments.get(name) is not None:
+            raise ValueError(f"{name} cannot be split over a ring. Only text, images and video can.")
+    for kind in (IMAGE, VIDEO):
+        if arguments.get(kind.pixels) is None:
+            continue
+        if not families.takes_images(model.config):
+            raise ValueError(
+                f"{kind.pixels} was passed, but on a ring {model.config.model_type} takes only text. "
+                "docs/transformers.md lists the models that take images."
+            )
+        if arguments.get("input_ids") is None:
+            raise ValueError(f"On a ring, {kind.pixels} needs input_ids to place it, and not inputs_embeds.")
+
+
+def run_backbone(
+    backbone: PreTrainedModel, stock: Callable[..., Any], split: BatchSplit, arguments: dict[str, Any]
+) -> Any:
+    """`stock` on this rank's tokens, with the features of its own placeholders."""
+    kinds = vision_inputs.modalities(backbone) if families.takes_images(backbone.config) else []
+    inputs = {kind: vision_inputs.tower_inputs(backbone, kind, arguments) for kind in kinds}
+    unsplit = {name: x for given in inputs.values() for name, x in given.items()}
+    shard = split.arguments({name: x for name, x in arguments.items() if name not in unsplit})
+    _refuse_unsplit(backbone, split, arguments, unsplit)
+    zeros = []
+    with ExitStack() as stack:
+        # All towers run before any is replaced: some encode video through their method for images.
+        results = {}
+        for kind, given in inputs.items():
+            if kind.pixels in given:
+                results[kind] = _own_features(backbone, kind, given, split, arguments["input_ids"])
+            elif _must_run_tower(backbone):
+                zeros.append(_zero_from_tower(backbone, kind, split.layout.ring))
+        for kind, result in results.items():
+            stack.enter_context(replaced_method(backbone, kind.method, partial(_constant, result)))
+        outputs = stock(**shard, **unsplit)
+    if zeros:
+        outputs.last_hidden_state = outputs.last_hidden_state + sum(zeros)
+    return outputs
+
+
+def _constant(result: Any, *_: Any, **__: Any) -> Any:
+    return result
+
+
+def _refuse_unsplit(
+    backbone: PreTrainedModel, split: BatchSplit, arguments: dict[str, Any], for_tower: Inputs
+) -> None:
+    handled = {*for_tower, "position_ids", "logits_to_keep", "second_per_grid_ts"}
+    for name in inspect.signature(backbone.forward).parameters.keys() - handled:
+        if isinstance(x := arguments.get(name), Tensor) and x.ndim and not split.is_per_token(x):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, which does not start with the batch's "
+                f"{tuple(split.shape)}, so it cannot be split over the ring. Leave it out."
+            )
+
+
+def _must_run_tower(backbone: PreTrainedModel) -> bool:
+    """Whether an engine waits for this rank to gather the tower's weights, or to reduce their gradients."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    of_decoder = set(backbone.get_decoder().parameters())
+    return any(
+        internals.is_sharded(x) or (x.requires_grad and torch.is_grad_enabled())
+        for x in backbone.parameters()
+        if x not in of_decoder
+    )
+
+
+@torch.compiler.disable
+def _zero_from_tower(backbone: PreTrainedModel, kind: Modality, ring: RingGroup) -> Tensor:
+    """A 0 that depends on the tower, for a batch without images. Another ring's batch may have some."""
+    inputs = Items(kind, vision_inputs.sample(backbone, kind)).take(0, 1, ring.device)
+    inputs[kind.pixels] = inputs[kind.pixels].to(backbone.get_input_embeddings().weight.dtype)
+    return torch.cat(_per_token_features(vision_inputs.run_tower(backbone, kind, inputs)), 1)[:0].sum()
+
+
+@torch.compiler.disable
+def _own_features(
+    backbone: PreTrainedModel, kind: Modality, inputs: Inputs, split: BatchSplit, input_ids: Tensor
+) -> Any:
+    """The tower's result, holding only the rows of this rank's placeholders."""
+    ring, items = split.layout.ring, Items(kind, inputs)
+    check_agreement(ring.comm, signature_of(**{f"the sizes of {kind.pixels}": items.sizes}))
+    start, stop = _own_items(items.sizes, ring)
+    # A rank without items encodes the smallest and sends none of it, so that all run the same modules.
+    first, end = (start, stop) if start < stop else (smallest := int(items.sizes.argmin()), smallest + 1)
+    result = vision_inputs.run_tower(backbone, kind, items.take(first, end, ring.device))
+    features = _per_token_features(result)
+    encoded = torch.cat(features, 1)[: None if start < stop else 0]
+    owners = _owners(split, input_ids.to(ring.device) == kind.token(backbone.config))
+    own = _send_to_owners(encoded, owners, ring, kind).split([x.shape[1] for x in features], 1)
+    result.pooler_output = _shaped_like(result.pooler_output, own[0])
+    if len(own) > 1:
+        deepstack = zip(result.deepstack_features, own[1:], strict=True)
+        result.deepstack_features = [_shaped_like(theirs, ours) for theirs, ours in deepstack]
+    return result
+
+
+def _own_items(sizes: Tensor, ring: RingGroup) -> tuple[int, int]:
+    """This rank's run of items. An item goes to the rank in whose equal part of the pixels its middle is."""
+    ranks = (2 * sizes.cumsum(0) - sizes) * ring.size // (2 * sizes.sum())
+    return int((ranks < ring.rank).sum()), int((ranks <= ring.rank).sum())
+
+
+def _per_token_features(result: Any) -> list[Tensor]:
+    """The rows that replace the embeddings, then those that Qwen3-VL adds after its first layers."""
+    return [feature_rows(x) for x in (result.pooler_output, *(result.get("deepstack_features") or ()))]
+
+
+def _shaped_like(features: Any, rows: Tensor) -> Any:
+    if isinstance(features, Tensor):
+        return rows.view(*[1] * (features.ndim - 2), *rows.shape)
+    return [_shaped_like(features[0], rows)]
+
+
+def _owners(split: BatchSplit, is_placeholder: Tensor) -> Tensor:
+    """The rank that holds each placeholder, or -1 for one that the attention mask hides."""
+    layout = split.layout
+    ranks = layout.restore(torch.full_like(layout.positions, layout.ring.rank + 1)[None]) - 1
+    return ranks[is_placeholder].cpu()
+
+
+def _send_to_owners(encoded: Tensor, owners: Tensor, ring: RingGroup, kind: Modality) -> Tensor:
+    """The ranks' rows, laid end to end, belong to the placeholders in order. Returns this rank's."""
+    counts = torch.cat(ring.comm.all_gather(torch.tensor([len(encoded)], device="cpu"), "count features"))
+    if counts.sum() != len(owners):
+        raise ValueError(
+            f"input_ids has {len(owners)} {kind.name} tokens, but {kind.pixels} gives {int(counts.sum())} "
+            f"features. Do not truncate a sample inside its {kind.name}."
+        )
+    by_encoder = owners.split(counts.tolist())
+    outgoing = [(by_encoder[ring.rank] == rank).nonzero()[:, 0] for rank in range(ring.size)]
+    incoming = [int((theirs == ring.rank).sum()) for theirs in by_encoder]
+    rows = encoded[torch.cat(outgoing).to(encoded.device)]
+    return _AllToAll.apply(rows, [len(x) for x in outgoing], incoming, ring)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends each rank so many consecutive rows, and gets so many from each. Gradients go the other way."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, sent: Sequence[int], received: Sequence[int], ring: RingGroup
+    ) -> Tensor:
+        ctx.reverse = received, sent, ring
+        result = rows.new_empty(sum(received), rows.shape[1])
+        tag = MessageTag.of("exchange image features or their gradients")
+        ring.comm.all_to_all(rows.contiguous().split(sent), result.split(received), tag)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(upstream, *ctx.reverse), None, None, None
