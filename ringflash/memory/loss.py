@@ -1,5 +1,7 @@
 """The language-model head and its loss, a tile of tokens at a time: the whole logits never exist."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash.memory import softmax
+from ringflash.memory.tiles import tiled
 from ringflash.ring.batch import IGNORED
 
 TILE_BYTES = 768 << 20
@@ -20,6 +23,14 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     softcap: float | None = None
+
+
+class AnyHead(NamedTuple):
+    """Logits are `logits(hidden)`, for (tokens, width), and a token's depend on its own row alone."""
+
+    logits: Callable[[Tensor], Tensor]
+    parameters: Sequence[Tensor]  # all that it trains
+    vocabulary: int
 
 
 class _Gradients(NamedTuple):
@@ -44,6 +55,41 @@ def summed_loss(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     if arguments[0].dtype == torch.float16 or not torch.is_grad_enabled():
         return -_LogProbs.apply(*arguments).sum()
     return _SummedLoss.apply(*arguments)
+
+
+def token_scores(
+    hidden: Tensor, targets: Tensor, head: AnyHead, temperature: float = 1.0, entropy: bool = False
+) -> Tensor:
+    """(*targets.shape, 1 or 2): each target's log-probability and, if asked for, the entropy there.
+
+    Both are 0 where the target is `IGNORED`. Backward runs the head on each tile again.
+    """
+    _check_targets(targets, hidden.shape[:-1], head.vocabulary)
+    flat = targets.to(hidden.device, torch.int64).flatten()
+    computed = flat != IGNORED
+    computed[:1] = True  # Without any target the head must still get its gradient, of zeros.
+    rows, hidden = computed.nonzero()[:, 0], hidden.flatten(0, -2)
+    like = hidden.new_empty(0, 1 + entropy, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    uses_kernel = softmax.is_fused(hidden) and temperature == 1 and not entropy
+    scores = tiled(
+        partial(_score_tile, head, temperature, entropy),
+        [hidden if len(rows) == len(flat) else hidden[rows], flat[rows]],
+        head.parameters,
+        # The head's steps and their gradients make about four copies, and PyTorch's softmax five in float32.
+        tile_tokens=_tile_tokens(head.vocabulary * (4 * hidden.element_size() + (0 if uses_kernel else 20))),
+        like=like,
+    )
+    return scores.new_zeros(len(flat), 1 + entropy).index_copy(0, rows, scores).view(*targets.shape, -1)
+
+
+def _score_tile(head: AnyHead, temperature: float, entropy: bool, hidden: Tensor, targets: Tensor) -> Tensor:
+    logits = head.logits(hidden).to(hidden.device)
+    if temperature != 1 or entropy:
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+    scores = [softmax.picked(logits, targets)]
+    if entropy:
+        scores.append(torch.where(targets == IGNORED, 0, softmax.entropy(logits)))
+    return torch.stack(scores, 1)
 
 
 def _prepared(hidden: Tensor, targets: Tensor, head: Head) -> tuple[Tensor | None, tuple[Any, ...]]:
@@ -135,7 +181,8 @@ def _run_tiles(
     gradients: _Gradients | None = None,
 ) -> Tensor:
     """The targets' log-probabilities. Given their gradient `upstream`, it fills `gradients`."""
-    size = _tile_tokens(hidden, len(head.weight))
+    temporaries = 0 if softmax.is_fused(hidden) else 12  # three float32 copies
+    size = _tile_tokens(len(head.weight) * (hidden.element_size() + temporaries))
     buffer = hidden.new_empty(min(size, len(hidden)), len(head.weight))
     picked = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
     with torch.autocast(hidden.device.type, enabled=False):
@@ -161,7 +208,6 @@ def _add_tile(into: _Gradients, tile: Tensor, rows: slice, hidden: Tensor, weigh
         into.bias.add_(tile.sum(0, dtype=into.bias.dtype))
 
 
-def _tile_tokens(hidden: Tensor, vocabulary: int) -> int:
-    temporaries = 0 if softmax.is_fused(hidden) else 12  # three float32 copies
-    tokens = TILE_BYTES // (vocabulary * (hidden.element_size() + temporaries))
+def _tile_tokens(bytes_per_token: int) -> int:
+    tokens = TILE_BYTES // bytes_per_token
     return tokens // 128 * 128 or max(tokens, 1)

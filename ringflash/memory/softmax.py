@@ -1,9 +1,11 @@
 """One tile of logits: its targets' log-probabilities and, in the same memory, their gradient."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -36,3 +38,27 @@ def pick(logits: Tensor, targets: Tensor, softcap: float | None, upstream: Tenso
             gradient *= 1 - (scores / softcap).square_()
         logits.copy_(gradient)
     return torch.where(counted, picked[:, 0], 0)
+
+
+def picked(logits: Tensor, targets: Tensor) -> Tensor:
+    """`pick` for logits that are part of an autograd graph, and must stay as they are."""
+    return _Pick.apply(logits.contiguous(), targets)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    log_probs = logits.log_softmax(-1).clamp(min=-1000)  # A masked logit would give 0 * -inf.
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+class _Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        return pick(logits, targets, None, None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        logits, targets = ctx.saved_tensors
+        pick(gradient := logits.clone(), targets, None, upstream.contiguous())
+        return gradient, None

@@ -14,29 +14,47 @@ TILE_TOKENS = 8192
 TokenWise = Callable[..., Tensor]
 
 
-def tiled(function: TokenWise, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
-    """`function(*inputs)`, for inputs with a row per token and a result shaped like the first.
+def tiled(
+    function: TokenWise,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    *,
+    tile_tokens: int | None = None,
+    like: Tensor | None = None,
+) -> Tensor:
+    """`function(*inputs)`, for inputs and a result with a row per token.
 
     `parameters` are all other tensors that need a gradient. Each gets it once, however many tiles
     there are, so ranks with different numbers of tokens still reduce gradients in the same order.
+    The result's rows have the shape and dtype of those of `like`, by default the first input.
     """
+    size, tokens = tile_tokens or TILE_TOKENS, len(inputs[0])
+    tiles = [slice(start, start + size) for start in range(0, tokens, size)]
     if not torch.is_grad_enabled():
-        return _forward(function, inputs)
+        return _forward(function, tiles, inputs)
+    like = inputs[0] if like is None else like
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    anchor = _Backward.apply(function, len(inputs), *inputs, *trained)
-    return _Forward.apply(anchor, function, tuple(inputs))
+    anchor = _Backward.apply(function, tiles, (like.shape[1:], like.dtype), len(inputs), *inputs, *trained)
+    return _Forward.apply(anchor, function, tiles, tuple(inputs))
 
 
-def _tiles(tokens: int) -> list[slice]:
-    return [slice(start, start + TILE_TOKENS) for start in range(0, tokens, TILE_TOKENS)]
+def leaves_of(result: Tensor) -> list[Tensor]:
+    """The tensors that would get a gradient from `result`."""
+    leaves, seen, waiting = [], set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            leaves += [node.variable] if hasattr(node, "variable") else []
+    return leaves
 
 
-def _forward(function: TokenWise, inputs: Sequence[Tensor]) -> Tensor:
-    if len(inputs[0]) <= TILE_TOKENS:
+def _forward(function: TokenWise, tiles: list[slice], inputs: Sequence[Tensor]) -> Tensor:
+    if len(tiles) <= 1:
         return function(*inputs)
-    first, *others = _tiles(len(inputs[0]))
+    first, *others = tiles
     part = function(*(x[first] for x in inputs))
-    result = part.new_empty(inputs[0].shape)
+    result = part.new_empty(len(inputs[0]), *part.shape[1:])
     result[first] = part
     for rows in others:
         result[rows] = function(*(x[rows] for x in inputs))
@@ -50,34 +68,44 @@ class _Forward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, function: TokenWise, inputs: Sequence[Tensor]) -> Tensor:
-        return _forward(function, inputs)
+    def forward(
+        ctx: Any, anchor: Tensor, function: TokenWise, tiles: list[slice], inputs: Sequence[Tensor]
+    ) -> Tensor:
+        return _forward(function, tiles, inputs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return upstream, None, None, None
 
 
 class _Backward(torch.autograd.Function):
     """Computes the gradients. Its result is a placeholder of the right shape that takes no memory."""
 
     @staticmethod
-    def forward(ctx: Any, function: TokenWise, count: int, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        function: TokenWise,
+        tiles: list[slice],
+        row: tuple[torch.Size, torch.dtype],
+        count: int,
+        *tensors: Tensor,
+    ) -> Tensor:
         ctx.save_for_backward(*tensors[:count])
         # Not saved: a hook would hand back copies, and `function` uses these very objects.
         ctx.function, ctx.parameters = function, tensors[count:]
-        ctx.conditions = _Conditions(tensors[0])
-        return tensors[0].new_empty(()).expand_as(tensors[0])
+        ctx.tiles, ctx.conditions = tiles, _Conditions(tensors[0])
+        shape, dtype = row
+        return tensors[0].new_empty((), dtype=dtype).expand(len(tensors[0]), *shape)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, parameters = ctx.saved_tensors, ctx.parameters
-        needed = [i for i in range(len(inputs)) if ctx.needs_input_grad[2 + i]]
+        needed = [i for i in range(len(inputs)) if ctx.needs_input_grad[4 + i]]
         results = {i: torch.empty_like(inputs[i]) for i in needed}
         sums = [torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in parameters]
         with ctx.conditions.random_state():
-            for rows in _tiles(len(upstream)):
+            for rows in ctx.tiles:
                 tile = [x[rows].detach().requires_grad_(i in needed) for i, x in enumerate(inputs)]
                 with torch.enable_grad(), ctx.conditions.autocast:
                     part = ctx.function(*tile)
@@ -87,7 +115,7 @@ class _Backward(torch.autograd.Function):
                     results[i][rows] = gradient
                 for total, gradient in zip(sums, found[len(needed) :], strict=True):
                     total += gradient
-        return None, None, *(results.get(i) for i in range(len(inputs))), *sums
+        return None, None, None, None, *(results.get(i) for i in range(len(inputs))), *sums
 
 
 class _Conditions:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ringflash.integrations.hf.enabling import enable
 from ringflash.integrations.hf.modules import layers
-from ringflash.integrations.hf.patches.head import log_probs
+from ringflash.integrations.hf.patches.head.scoring import log_probs
 from ringflash.integrations.hf.verifying import verify
 
 __all__ = ["RingTrainer", "enable", "layers", "log_probs", "verify"]

@@ -1,6 +1,5 @@
 """`enable`: it checks a model and its options, and applies the patches."""
 
-from functools import partial
 from typing import TypeVar
 
 from torch import nn
@@ -18,7 +17,7 @@ from ringflash.integrations.hf.modules import (
 )
 from ringflash.integrations.hf.patches import attention, backbone, rope, temperature, tokenwise
 from ringflash.integrations.hf.patches.decoder import decoder_forward
-from ringflash.integrations.hf.patches.head import model_forward
+from ringflash.integrations.hf.patches.head import forward
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.memory.activation_checkpoint import ActivationCheckpoint
 from ringflash.ring import Ring
@@ -64,7 +63,7 @@ def enable(
     decoder = core.get_decoder()
     mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
     rotaries = rope.exact_frequencies(decoder)
-    forward = partial(model_forward, flag("tiled_loss", tiled_loss))
+    flag("tiled_loss", tiled_loss)
     _set_checkpointing(core, checkpointing, offload)  # The last step that can refuse.
 
     remove_overrides(core)
@@ -78,10 +77,9 @@ def enable(
     override(decoder, "forward", decoder_forward)
     backbone.install(core, ring, strategy, tiled_mlp)
     if core.can_generate():
-        override(core, "forward", forward)
+        forward.install(core, tiled_loss)
         override(core, "generate", generate.generate)
         override(core, "get_compiled_call", cuda_graph.decoding_call)
-        vars(core)["ringflash_enabled"] = True
     return model
 
 

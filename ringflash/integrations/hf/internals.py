@@ -1,7 +1,8 @@
 """Every private or version-dependent name of Transformers that ringflash uses."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from types import FunctionType
 from typing import Any
@@ -30,6 +31,16 @@ def attention_is_replaceable(model: PreTrainedModel) -> bool:
 
 def has_own_loss(model: PreTrainedModel) -> bool:
     return "_loss_function" in vars(model)
+
+
+@contextmanager
+def own_loss(model: PreTrainedModel, function: Callable[..., Any]) -> Iterator[None]:
+    """Give a model that has no `loss_function` of its own this one for a while."""
+    model.loss_function = function
+    try:
+        yield
+    finally:
+        del model._loss_function
 
 
 def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any] | None) -> None:

@@ -126,10 +126,3 @@ def test_a_window_that_only_the_mask_knows_is_kept():
     changes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     got = ranks.run(2, sharded_step, "qwen2_moe", changes, packed(TEXTS), allow_untested=True)[0]
     assert_same(got, stock_step("qwen2_moe", changes))
-
-
-@pytest.mark.parametrize(("family", "changes"), [("granite", {"logits_scaling": 4.0}), ("cohere", {})])
-def test_an_unknown_model_that_scales_its_logits_cannot_have_the_tiled_loss(family, changes):
-    model = hf.enable(build(family, **changes), allow_untested=True)
-    with pytest.raises(ValueError, match=r"changes its logits .* tiled_loss=False"):
-        model(**models.on_device(models.padded(TEXTS)))

@@ -1,0 +1,1 @@
+"""What a causal model does after its backbone, computed a tile of tokens at a time."""

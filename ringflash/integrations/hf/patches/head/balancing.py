@@ -1,0 +1,61 @@
+"""The experts' load-balancing loss, of which each rank computes the share of its own tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ringflash.ring.group import RingGroup
+
+
+class Balancing(NamedTuple):
+    coefficient: float
+    experts_per_token: int
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Balancing":
+        coefficient = _setting(model, "router_aux_loss_coef", "aux_loss_coef")
+        return cls(coefficient or 0.0, _setting(model, "num_experts_per_tok") or 1)
+
+    def share(self, routers: Sequence[Tensor], weights: Tensor | None, ring: RingGroup | None) -> Tensor:
+        """This rank's part of the loss, without the coefficient. The parts of a ring add up to stock's.
+
+        Args:
+            routers: each layer's router logits, (tokens, experts).
+            weights: how often each token counts, so 0 for padding. The default is once.
+        """
+        device, experts = routers[0].device, routers[0].shape[-1]
+        if weights is None:
+            weights = torch.ones(routers[0].shape[:-1], device=device)
+        weights = weights.flatten().to(device, torch.int64)
+        chosen = torch.zeros(experts, dtype=torch.int64, device=device)
+        mass = torch.zeros(experts, dtype=torch.float32, device=device)
+        for logits in routers:
+            probabilities = logits.to(device).flatten(0, -2).softmax(-1)
+            choices = probabilities.topk(self.experts_per_token).indices
+            chosen.index_add_(0, choices.flatten(), weights.repeat_interleave(self.experts_per_token))
+            mass = mass + (probabilities.float() * weights[:, None]).sum(0)
+        chosen = ring_total(chosen, ring, "count the experts' tokens")
+        rows = (chosen.sum() / self.experts_per_token).clamp(min=1)
+        return (chosen / rows * mass / rows).sum() * experts
+
+
+def ring_total(x: Tensor, ring: RingGroup | None, purpose: str) -> Tensor:
+    """The sum of the ranks' tensors, without a gradient."""
+    if ring is None:
+        return x.detach()
+    return torch.stack(ring.comm.all_gather(x.detach().reshape(-1), purpose)).sum(0).view_as(x)
+
+
+def same_on_all_ranks(share: Tensor, ring: RingGroup | None) -> Tensor:
+    """The sum of the ranks' shares of a loss, such that the mean of their gradients is its gradient."""
+    if ring is None:
+        return share
+    return ring_total(share, ring, "sum the loss") + (share - share.detach()) * ring.size
+
+
+def _setting(model: PreTrainedModel, *names: str) -> Any:
+    values = (getattr(x, name, None) for x in (model, model.config.get_text_config()) for name in names)
+    return next((value for value in values if value is not None), None)
