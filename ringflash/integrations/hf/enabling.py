@@ -9,6 +9,7 @@ from ringflash.checks import flag
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.generation import cuda_graph, generate
 from ringflash.integrations.hf.modules import (
+    decoder_of,
     layers,
     override,
     remove_overrides,
@@ -60,7 +61,7 @@ def enable(
     _check_options(checkpointing, offload, backend, precision)
     _check_ring(ring, strategy)
     families.check(core, flag("allow_untested", allow_untested))
-    decoder = core.get_decoder()
+    decoder = decoder_of(core)
     mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
     rotaries = rope.exact_frequencies(decoder)
     flag("tiled_loss", tiled_loss)

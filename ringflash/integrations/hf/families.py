@@ -6,76 +6,48 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import __version__ as version
 
-from ringflash.integrations.hf import internals
+from ringflash.integrations.hf import internals, model_types
+from ringflash.integrations.hf.modules import decoder_of
 
-TESTED = (
-    "falcon",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "gpt_oss",
-    "gptj",
-    "llama",
-    "mistral",
-    "mixtral",
-    "opt",
-    "phi3",
-    "qwen2",
-    "qwen3",
-)
-WITH_IMAGES = ("gemma3",)
-_WITH_POSITION_TABLE = ("gpt2", "gptj", "opt")
-
-_RECURRENT = "its recurrent layers carry a state from token to token, which would restart on every rank"
-_CONVOLVED = "its convolutions mix neighbouring tokens, which may be on other ranks"
-_ALIBI = "it builds its ALiBi bias from a rank's own tokens, outside attention"
-_LLAMA4 = "it takes its attention chunks and temperatures from a rank's own token count"
-_REFUSED = {
-    "bloom": _ALIBI,
-    "jamba": _RECURRENT,
-    "lfm2": _CONVOLVED,
-    **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"], _RECURRENT),
-}
 _REFUSED_SETTINGS = {
-    "add_cross_attention": "cross-attention is not sharded",
-    "alibi": _ALIBI,
     "is_encoder_decoder": "only decoders are supported",
+    "encoder_layers": "it is half of an encoder-decoder model, whose cross-attention is not sharded",
+    "add_cross_attention": "cross-attention is not sharded",
+    "alibi": model_types.ALIBI,
     "layerdrop": "ranks would skip different layers",
-    "use_bidirectional_attention": "only causal attention is supported",
 }
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+_TOKENWISE_LAYERS = {"mlp", "moe"}
 
 
 def check(model: PreTrainedModel, allow_untested: bool) -> None:
     """Raise unless the model is known to be exact, or is not known to be wrong and is allowed."""
     name = f"{type(model).__name__} ({model.config.model_type})"
     if reason := _fault(model):
-        raise ValueError(f"{name} cannot be computed exactly: {reason}. Use one of: {', '.join(TESTED)}.")
-    if not internals.attention_is_replaceable(model):
         raise ValueError(
-            f"{name} does not let its attention be replaced in Transformers {version}. "
-            "Upgrade Transformers: GPT-J and Falcon do from 5.27 on."
+            f"{name} cannot be computed exactly: {reason}. docs/models.md lists the models that can."
         )
     if not (allow_untested or is_tested(model)):
         raise ValueError(
-            f"{name} is untested: only Transformers' own classes for {', '.join(TESTED)} are. "
-            "Pass allow_untested=True, and check the result with hf.verify(model, ring)."
+            f"{name} is untested: only Transformers' own classes for the types in docs/models.md are. "
+            "Check it with `ringflash verify --model NAME`, and then pass allow_untested=True."
         )
 
 
 def is_tested(model: PreTrainedModel) -> bool:
-    is_stock = type(model).forward.__module__.startswith("transformers.")
-    return is_stock and model.config.model_type in TESTED
+    """Whether the model and its text decoder, which a vision-language model may choose, are in the sweep."""
+    decoder = decoder_of(model)
+    parts = [model] if type(decoder).__module__ == type(model).__module__ else [model, decoder]
+    return all(type(x).forward.__module__.startswith("transformers.") and _is_exact(x.config) for x in parts)
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
-    return config.model_type in WITH_IMAGES
+    return config.model_type in model_types.WITH_IMAGES
 
 
 def counts_positions_from_mask(config: PreTrainedConfig) -> bool:
-    return config.model_type == "opt"
+    return config.model_type in model_types.WITH_POSITIONS_FROM_MASK
 
 
 def check_adapters(model: PreTrainedModel) -> None:
@@ -90,7 +62,8 @@ def check_adapters(model: PreTrainedModel) -> None:
 
 def position_limit(config: PreTrainedConfig) -> float:
     """How many positions the model's table holds, if it has one."""
-    return config.max_position_embeddings if config.model_type in _WITH_POSITION_TABLE else math.inf
+    has_table = config.model_type in model_types.WITH_POSITION_TABLE
+    return config.max_position_embeddings if has_table else math.inf
 
 
 def check_position(config: PreTrainedConfig, largest: int) -> None:
@@ -102,17 +75,39 @@ def check_position(config: PreTrainedConfig, largest: int) -> None:
         )
 
 
+def _is_exact(config: PreTrainedConfig) -> bool:
+    return not model_types.EXACT.isdisjoint([config.model_type, config.model_type.removesuffix("_text")])
+
+
 def _fault(model: PreTrainedModel) -> str | None:
-    config = model.config.get_text_config()
-    if model.config.model_type in _REFUSED:
-        return _REFUSED[model.config.model_type]
-    for setting, reason in _REFUSED_SETTINGS.items():
-        if getattr(config, setting, None):
-            return f"with {setting}={getattr(config, setting)}, {reason}"
-    if not getattr(config, "is_causal", True):
-        return "with is_causal=False it is not a causal model"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if model.config.model_type in model_types.REFUSED:
+        return model_types.REFUSED[model.config.model_type]
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        for setting, reason in _REFUSED_SETTINGS.items():
+            if getattr(config, setting, None):
+                return f"with {setting}={getattr(config, setting)}, {reason}"
+    decoder = decoder_of(model)
+    if fault := _mixing_fault(decoder):
+        return fault
+    if not (internals.attention_is_replaceable(model) and internals.attention_is_replaceable(decoder)):
+        remedy = ", though it does in later versions" if _is_exact(model.config) else ""
+        return f"it does not let its attention be replaced in Transformers {version}{remedy}"
+    for part in (decoder.config, *decoder.modules()):
+        if not getattr(part, "is_causal", True):
+            return f"its {type(part).__name__} is not causal"
+    return None
+
+
+def _mixing_fault(decoder: PreTrainedModel) -> str | None:
+    """How the decoder mixes tokens, other than by attention under a mask, if it does."""
+    modules = list(decoder.modules())
+    if any("Indexer" in type(module).__name__ for module in modules):
+        return "its indexer would choose the keys to attend to among a rank's own tokens"
+    kinds = set(getattr(decoder.config, "layer_types", None) or ()) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
+    if others := kinds - _RECURRENT_LAYERS:
         return f"its {min(others)} layers mix tokens in a way that is not sharded"
-    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
-        return _CONVOLVED
+    if kinds - {"conv"}:
+        return "its recurrent layers carry a state from token to token, which would restart on every rank"
+    if any(isinstance(module, nn.Conv1d) for module in modules):
+        return "its convolutions mix neighbouring tokens, which may be on other ranks"
     return None

@@ -21,9 +21,17 @@ def transformer_in(model: nn.Module) -> PreTrainedModel:
     raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The stack of text layers, without a head or a vision tower."""
+    decoder = model.get_decoder()
+    if not isinstance(decoder, PreTrainedModel):  # ModernBERT calls its head `decoder`.
+        return model.base_model
+    return getattr(decoder, "model", decoder) if decoder.can_generate() else decoder  # as Llama 4 needs
+
+
 def layers(model: nn.Module) -> list[nn.Module]:
     """The model's decoder layers, first to last: the units to give FSDP2's `fully_shard`."""
-    decoder = transformer_in(model).get_decoder()
+    decoder = decoder_of(transformer_in(model))
     return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

@@ -1,20 +1,26 @@
-"""`verify`: evidence that a model is exact when it is sharded."""
+"""Evidence that a model is exact when it is sharded: from its outputs, and from its gradients."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringflash.checks import whole_number
-from ringflash.integrations.hf import internals
+from ringflash.distributed.signatures import MessageTag
+from ringflash.integrations.hf import internals, samples
+from ringflash.integrations.hf.enabling import enable
 from ringflash.integrations.hf.modules import evaluating, transformer_in
 from ringflash.integrations.hf.patches import attention
+from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
 from ringflash.ring.batch.sharding import shard_uncounted
 
-_TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.01, torch.float32: 1e-4}
+TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.01, torch.float32: 1e-4}
 
 
 @torch.no_grad()
@@ -22,8 +28,8 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     """Compare an enabled model, sharded over `ring`, with Transformers' eager attention on one device.
 
     The input is two documents of random tokens, striped over the ranks so that no rank has a
-    token's neighbours. Every rank calls it. It returns the outputs' mean relative error, and raises
-    a ValueError if rounding cannot explain that.
+    token's neighbours. Every rank calls it. It returns the larger of the outputs' mean relative error and
+    the loss's, and raises a ValueError if rounding cannot explain that.
     """
     core = transformer_in(model)
     if not attention.is_enabled(core):
@@ -35,31 +41,88 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     positions = torch.cat([torch.arange(len(document), device="cpu") for document in documents])
     shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy="striped")
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
-    with evaluating(model):
-        sharded = shard["layout"].restore(model(**inputs)[0])[0]
+    with evaluating(model), splitting(model, None):
+        sharded = shard["layout"].restore(model(**inputs, **_without_routers(model))[0])[0]
         with _eager(core):
             whole = _one_by_one(model, documents, ring.device)
-    error = float(((sharded.float() - whole).norm(dim=-1) / whole.norm(dim=-1).clamp(min=1e-12)).mean())
-    if not error <= (tolerance := _tolerance(sharded)):
+        errors = {"outputs": ((sharded.float() - whole).norm(dim=-1) / _norm(whole, dim=-1)).mean()}
+        if core.can_generate():
+            errors["loss"] = _loss_error(model, shard, whole)
+    worst = max(errors, key=lambda name: float(errors[name].nan_to_num(math.inf)))
+    if not (error := float(errors[worst])) <= (tolerance := _tolerance(sharded)):
         raise ValueError(
-            f"{type(core).__name__} is not exact over {ring.size} rank(s): its outputs differ from eager "
-            f"attention's by {error:.2g}, and rounding explains {tolerance:.2g}. Do not train it on a ring."
+            f"{type(core).__name__} is not exact over {ring.size} rank(s): against eager attention, the "
+            f"error in its {worst} is {error:.2g}, and rounding explains {tolerance:.2g}. "
+            "Do not train it on a ring."
         )
     return error
+
+
+def gradient_errors(model: PreTrainedModel, ring: Ring, tokens: int, **options: Any) -> dict[str, float]:
+    """The relative errors of the loss and of each weight's gradient, on a ring of all the job's ranks.
+
+    `model` is a stock one, which this enables with `options`. The first rank runs it beforehand, with each
+    document in a row of its own. The ring then gets the same documents packed into one row.
+    """
+    batch = samples.padded_documents(model, tokens)
+    expected = _step(model, batch | {"use_cache": False}) if ring.rank == 0 else {}
+    found = _step(enable(model, ring=ring, **options), samples.packed(model, batch))
+    if ring.size > 1:
+        total = torch.cat([x.flatten() for x in found.values()])
+        dist.all_reduce(total)
+        found = dict(
+            zip(found, total.div_(ring.size).split([x.numel() for x in found.values()]), strict=True)
+        )
+    # Some gradients, such as that of a key's bias, are 0 but for rounding.
+    floor = 0.01 * max((float(x.norm()) for name, x in expected.items() if name != "the loss"), default=0)
+    errors = {
+        name: float(
+            ((found[name] - x).norm() / (_norm(x) + floor * (name != "the loss"))).nan_to_num(math.inf)
+        )
+        for name, x in expected.items()
+    }
+    return ring.comm.gather_values(errors, MessageTag.of("share the errors"))[ring.comm.ranks[0]]
+
+
+def _step(model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Tensor]:
+    loss = model(**batch).loss
+    weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    named = {f"the gradient of {name}": x.flatten() for name, x in zip(weights, gradients, strict=True)}
+    return {"the loss": loss.detach().flatten()} | named
+
+
+def _without_routers(model: nn.Module) -> dict[str, bool]:
+    """The arguments that leave out the experts' balancing loss, which depends on the batch's shape."""
+    config = transformer_in(model).config.get_text_config()
+    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+
+
+def _norm(x: Tensor, dim: int | None = None) -> Tensor:
+    return x.norm(dim=dim).clamp(min=1e-12)
+
+
+def _loss_error(model: nn.Module, shard: dict[str, Any], logits: Tensor) -> Tensor:
+    """Compare the loss of a shard, which is computed in tiles, with that of the whole logits."""
+    layout = shard["layout"]
+    own = model(**shard, **_without_routers(model)).loss
+    ours = torch.stack(layout.ring.comm.all_gather(own[None], "average the loss")).mean()
+    theirs = nn.functional.cross_entropy(logits, layout.restore(shard["shift_labels"])[0])
+    return (ours - theirs).abs() / theirs
 
 
 def _one_by_one(model: nn.Module, documents: tuple[Tensor, ...], device: torch.device) -> Tensor:
     """Each document by itself. They go as one padded batch, so that dynamic RoPE sees the same length."""
     rows = nn.utils.rnn.pad_sequence(list(documents), batch_first=True).to(device)
-    outputs = model(input_ids=rows, use_cache=False)[0].float()
+    outputs = model(input_ids=rows, use_cache=False, **_without_routers(model))[0].float()
     return torch.cat([row[: len(document)] for row, document in zip(outputs, documents, strict=True)])
 
 
 def _tolerance(outputs: Tensor) -> float:
     rounds_products = outputs.dtype == torch.float32 and outputs.is_cuda
     if rounds_products and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return _TOLERANCES[torch.float16]
-    return _TOLERANCES[outputs.dtype]
+        return TOLERANCES[torch.float16]
+    return TOLERANCES[outputs.dtype]
 
 
 @contextmanager

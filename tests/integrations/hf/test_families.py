@@ -7,7 +7,6 @@ import transformers
 
 import ringflash
 from ringflash.integrations import hf
-from ringflash.integrations.hf import families
 from ringflash.memory import tiles
 from tests import ranks
 from tests.integrations.hf import models
@@ -40,10 +39,6 @@ def stock_step(family, changes, texts=TEXTS, first_position=0):
     loss = stock_loss(model, texts, first_position=first_position)
     loss.backward()
     return {"loss": loss.detach().cpu(), **gradients(model)}
-
-
-def test_every_supported_family_is_tested_here():
-    assert sorted(models.ALL) == sorted(families.TESTED)
 
 
 @pytest.mark.parametrize("lean", [False, True], ids=["plain", "lean"])
@@ -97,8 +92,10 @@ def on_meta(family, **changes):
         ("bloom", {}, "ALiBi"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("jamba", {}, "recurrent"),
-        ("lfm2", {}, "convolutions"),
-        ("llama4_text", {}, "chunks"),
+        ("lfm2", {"full_attn_idxs": [1]}, "convolutions"),
+        ("bert", {}, "BertSelfAttention is not causal"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "is not causal"),
+        ("deepseek_v32", {}, "indexer"),
         ("opt", {"layerdrop": 0.1}, "skip different layers"),
         ("qwen3_5_text", {}, "recurrent"),
         ("qwen3_next", {}, "recurrent"),
@@ -109,11 +106,15 @@ def test_a_model_that_would_be_wrong_is_refused_by_name(family, changes, reason)
         hf.enable(on_meta(family, **changes), allow_untested=True)
 
 
-def test_an_unknown_model_must_be_allowed():
-    with pytest.raises(ValueError, match=r"\(olmo2\) is untested.*allow_untested=True"):
-        hf.enable(build("olmo2"))
-    got = ranks.run(2, sharded_step, "olmo2", {}, packed(TEXTS), allow_untested=True)[0]
-    assert_same(got, stock_step("olmo2", {}))
+class OwnLlama(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+def test_a_class_that_is_not_transformers_own_must_be_allowed():
+    with pytest.raises(ValueError, match=r"OwnLlama \(llama\) is untested.*allow_untested=True"):
+        hf.enable(OwnLlama(models.config_of()))
+    hf.enable(OwnLlama(models.config_of()), allow_untested=True)
 
 
 def test_a_window_that_only_the_mask_knows_is_kept():

@@ -10,7 +10,13 @@ from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.masks import BatchMask, LayerMask
+from ringflash.integrations.hf.modules import decoder_of
 from ringflash.integrations.hf.patches import attention, rope
+
+_WITHOUT_HOST_SYNC = (
+    *("falcon", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "gptj"),
+    *("llama", "mistral", "opt", "phi3", "qwen2", "qwen3"),
+)
 
 
 def decoding_call(model: PreTrainedModel, stock: Callable[..., Any], compile_config: Any = None) -> Any:
@@ -24,10 +30,10 @@ def _is_capturable(model: PreTrainedModel) -> bool:
     """Whether a step launches the same kernels each time, with no host synchronisation."""
     return (
         families.is_tested(model)
+        and model.config.model_type in _WITHOUT_HOST_SYNC
         and model.device.type == "cuda"
         and not model.training
-        and not hasattr(model.config, "num_local_experts")
-        and not rope.follows_length(model.get_decoder())
+        and not rope.follows_length(decoder_of(model))
         and getattr(model, "hf_quantizer", None) is None
         and all(x.device == model.device and type(x) is torch.nn.Parameter for x in model.parameters())
         and not any(hasattr(x, "ds_id") for x in model.parameters())

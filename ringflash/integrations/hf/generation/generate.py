@@ -26,6 +26,7 @@ _NOT_ACROSS_A_RING = {
     "prompt_lookup_num_tokens": None,
     "use_cache": True,
 }
+_MEDIA = ("pixel_values", "input_features", "input_values")
 _COMPARED = (Tensor, int, float, str)  # the kinds of argument that ranks can check against each other
 
 
@@ -59,6 +60,10 @@ def _check_across(ring: Ring, model: PreTrainedModel, kwargs: dict[str, Any]) ->
             raise ValueError(
                 f"{name}={value!r:.40} does not work across a ring. Leave it out, or leave out ring."
             )
+    if media := [name for name in kwargs if name.startswith(_MEDIA) and kwargs[name] is not None]:
+        raise ValueError(f"{media[0]} was passed, but a ring generates from text alone. Leave out ring.")
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        raise ValueError("A model with attention_chunk_size cannot generate across a ring. Leave out ring.")
     cache = internals.cache_in(kwargs)
     if cache is not None and getattr(cache, "ring", None) is not ring:
         raise ValueError(

@@ -18,7 +18,7 @@ from ringflash.integrations.hf.masks import BatchMask, ModelMask, ShardMask, dec
 from ringflash.ring import Ring
 
 _ROOM = 1024  # token slots added whenever a layer's shard is full
-_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids")
 
 
 def _held(tokens: Any, ring: Ring) -> Any:
@@ -44,8 +44,10 @@ class RingCache(Cache):
             yield
 
     def _own_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        positions = arguments["position_ids"]
-        self._tokens, self._arriving = self.get_seq_length(), positions.shape[1]
+        given = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
+        self._tokens, self._arriving = self.get_seq_length(), given.shape[1]
+        if (positions := arguments.get("position_ids")) is None:
+            positions = self._tokens + torch.arange(self._arriving, device=given.device)[None]
         rows = BatchMask(arguments.get("attention_mask"))
         if not rows.only_left_padded:
             raise ValueError(
@@ -59,6 +61,7 @@ class RingCache(Cache):
         shards = {
             name: layout.shard(arguments[name]) for name in _PER_TOKEN if arguments.get(name) is not None
         }
+        shards["position_ids"] = layout.shard(positions, dim=-1)  # Multimodal RoPE puts its axes first.
         mask = ShardMask(layout, int(positions.max()), _after_padding(rows, self._arriving))
         return arguments | shards | {"attention_mask": mask}
 

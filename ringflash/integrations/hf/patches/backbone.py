@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.masks import BatchMask, ShardMask, document_positions, shard_mask_in
-from ringflash.integrations.hf.modules import by_name, override, transformer_in
+from ringflash.integrations.hf.modules import by_name, decoder_of, override, transformer_in
 from ringflash.integrations.hf.patches import attention, vision
 from ringflash.integrations.hf.whole_batch import LABELS, BatchSplit, warn_of_unused
 from ringflash.ring import Ring
@@ -50,7 +50,7 @@ class _Settings:
 
 
 def install(model: PreTrainedModel, ring: Ring | None, strategy: str, tiled_mlp: bool) -> None:
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     vars(decoder)["ringflash_settings"] = _Settings(ring, strategy, tiled_mlp)
     override(decoder, "forward", _backbone_forward)
     if (backbone := backbone_of(model)) is not decoder:
@@ -63,7 +63,7 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """The module that takes `input_ids`, and images if any, and returns the last hidden states."""
     base = model.base_model
     is_multimodal = base.config.get_text_config() is not base.config and not base.can_generate()
-    return base if is_multimodal else model.get_decoder()
+    return base if is_multimodal else decoder_of(model)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ def _check_ring_call(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
 
 
 def _settings(model: PreTrainedModel) -> _Settings:
-    return vars(model.get_decoder())["ringflash_settings"]
+    return vars(decoder_of(model))["ringflash_settings"]
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ringflash.integrations.hf import families
-from ringflash.integrations.hf.masks import BatchMask, ModelMask, shard_mask_in
+from ringflash.integrations.hf import families, internals
+from ringflash.integrations.hf.mask_rules import MaskRule
+from ringflash.integrations.hf.masks import BatchMask, Extent, ModelMask, ShardMask, shard_mask_in
 from ringflash.integrations.hf.modules import by_name
 from ringflash.integrations.hf.patches import attention, rope
 
@@ -22,6 +23,8 @@ def decoder_forward(decoder: PreTrainedModel, stock: Callable[..., Any], *args: 
     if "logits_to_keep" in arguments:  # Gemma 4's last layers would run on these tokens alone.
         arguments["logits_to_keep"] = 0
     arguments["attention_mask"] = _mask(decoder, arguments)
+    if "chunked_attention" in (getattr(decoder.config, "layer_types", None) or ()):
+        arguments["attention_mask"] = _chunked_masks(decoder, arguments)
     if (mask := shard_mask_in(arguments["attention_mask"])) is None:
         return stock(**arguments)
     families.check_position(decoder.config, mask.largest_position)
@@ -43,3 +46,18 @@ def _mask(decoder: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     if positions is None and (mask is not None or families.counts_positions_from_mask(decoder.config)):
         return mask  # Some models count positions from it, and make one up to do so if it is None.
     return BatchMask(mask, positions)
+
+
+def _chunked_masks(decoder: PreTrainedModel, arguments: dict[str, Any]) -> Any:
+    """Each kind of layer's mask. Transformers makes a chunked one only from a tensor."""
+    mask = arguments["attention_mask"]
+    if isinstance(mask, BatchMask) and (mask.positions is None or internals.cache_in(arguments) is not None):
+        return mask.real
+    if not isinstance(mask, BatchMask | ShardMask):
+        return mask
+    tokens = arguments["position_ids"].shape[-1]
+    rules = {
+        "full_attention": MaskRule(),
+        "chunked_attention": MaskRule(chunk=decoder.config.attention_chunk_size),
+    }
+    return {kind: mask.bind(Extent(tokens, tokens, 0, 0), rule) for kind, rule in rules.items()}

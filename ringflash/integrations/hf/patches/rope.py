@@ -49,7 +49,7 @@ def with_largest_position(decoder: nn.Module, largest_position: int) -> Iterator
         yield
     finally:
         for rotary in rotaries:
-            del vars(rotary)["ringflash_largest_position"]
+            vars(rotary).pop("ringflash_largest_position", None)
 
 
 def follows_length(decoder: nn.Module) -> bool:

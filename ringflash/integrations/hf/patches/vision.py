@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from ringflash.distributed.consistency import check_agreement
 from ringflash.distributed.signatures import MessageTag, signature_of
 from ringflash.integrations.hf import families, internals, vision_inputs
-from ringflash.integrations.hf.modules import replaced_method
+from ringflash.integrations.hf.modules import decoder_of, replaced_method
 from ringflash.integrations.hf.vision_inputs import IMAGE, VIDEO, Inputs, Items, Modality, feature_rows
 from ringflash.integrations.hf.whole_batch import BatchSplit
 from ringflash.ring.group import RingGroup
@@ -38,7 +38,7 @@ def check_inputs(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
         if not families.takes_images(model.config):
             raise ValueError(
                 f"{kind.pixels} was passed, but on a ring {model.config.model_type} takes only text. "
-                "docs/transformers.md lists the models that take images."
+                "docs/models.md lists the models that take images."
             )
         if arguments.get("input_ids") is None:
             raise ValueError(f"On a ring, {kind.pixels} needs input_ids to place it, and not inputs_embeds.")
@@ -90,7 +90,7 @@ def _must_run_tower(backbone: PreTrainedModel) -> bool:
     """Whether an engine waits for this rank to gather the tower's weights, or to reduce their gradients."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return False
-    of_decoder = set(backbone.get_decoder().parameters())
+    of_decoder = set(decoder_of(backbone).parameters())
     return any(
         internals.is_sharded(x) or (x.requires_grad and torch.is_grad_enabled())
         for x in backbone.parameters()

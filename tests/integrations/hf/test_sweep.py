@@ -1,0 +1,86 @@
+"""Every causal and image-to-text type of the installed Transformers is exact on a ring, or refused.
+
+After an upgrade of Transformers, this says what to add to model_types.py and docs/models.md.
+"""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+
+import ringflash
+from ringflash.integrations import hf
+from ringflash.integrations.hf import families, model_types, samples, shrinking, verifying
+from tests import ranks
+from tests.integrations.hf import catalog, models
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+def on_meta(kind):
+    """The model without weights. Some configs do not shrink, which only the exact types need."""
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(catalog.SETTINGS.get(kind, {})))
+    with torch.device("meta"):
+        try:
+            return shrinking.auto_class(config).from_config(shrinking.shrink(config))
+        except Exception:
+            return shrinking.auto_class(config).from_config(config)
+
+
+def refusal(model):
+    try:
+        families.check(model, allow_untested=True)
+    except ValueError as error:
+        return re.search("cannot be computed exactly: (.*). docs", str(error))[1]
+    return None
+
+
+def new_logits(model, **options):
+    prompts = models.on_device(models.padded([x + 48 for x in models.documents(9, 5)], side="left"))
+    del prompts["labels"]
+    settings = {"max_new_tokens": 2, "min_new_tokens": 2, "pad_token_id": 0, "output_logits": True}
+    return torch.stack(model.generate(**prompts, **settings, **options, return_dict_in_generate=True).logits)
+
+
+def compare_with_stock(kind):
+    ring = ringflash.Ring(timeout=60)
+    model = catalog.build(kind).to(ring.device)
+    stock = copy.deepcopy(model).eval()
+    options = {"strategy": "zigzag", "checkpointing": bool(hf.layers(model))}
+    errors = verifying.gradient_errors(model, ring, 48, **options)
+    assert not {name: error for name, error in errors.items() if not error < 1e-4}
+
+    hf.enable(model).eval()
+    generated = {}
+    try:
+        generated["across the ring"] = new_logits(model, ring=ring)
+    except ValueError as error:
+        if "generate across a ring" not in str(error):
+            raise
+    if ring.rank == 0:
+        generated["on one rank"] = new_logits(model)
+        models.assert_same(generated, dict.fromkeys(generated, new_logits(stock)))
+        return
+    rows = samples.padded_documents(stock, 48)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            model(**samples.packed(model, rows)).loss, stock(**rows, use_cache=False).loss
+        )
+
+
+@pytest.mark.parametrize("kind", [kind for kind in catalog.TYPES if kind not in catalog.UNBUILT])
+def test_a_type_is_exact_or_refused_with_a_reason(kind):
+    model = on_meta(kind)
+    if reason := refusal(model):
+        assert kind not in model_types.EXACT or "later versions" in reason
+    else:
+        assert families.is_tested(model), "Add it to model_types.EXACT to see whether it is."
+        ranks.run(2, compare_with_stock, kind)
+
+
+def test_only_types_that_the_sweep_builds_are_accepted():
+    assert model_types.EXACT.isdisjoint(catalog.UNBUILT)
+    assert model_types.WITH_IMAGES <= model_types.EXACT
+    assert len(model_types.EXACT.intersection(catalog.TYPES)) >= 80
