@@ -19,10 +19,12 @@ class Command(NamedTuple):
     module: str
     summary: str
     takes_recipe: bool = False
+    starts_ranks: bool = True
 
 
 COMMANDS = {
     "train": Command("ringflash.cli.train", "Train or fine-tune a model.", True),
+    "data": Command("ringflash.cli.data", "Show what a run would read and learn.", True, starts_ranks=False),
     "generate": Command("ringflash.cli.generate", "Continue a long prompt."),
     "plan": Command("ringflash.planning.command", "Predict a job's work, traffic and memory."),
     "tune": Command("ringflash.autotune", "Find the best tiles for this GPU."),
@@ -73,7 +75,7 @@ def _run_command(name: str, flags: list[str]) -> None:
     options = module.Options(**given)
     if launch.under_torchrun():
         launch.join(given.get("ranks"))
-    elif (ranks := getattr(options, "ranks", None)) not in (None, 1):
+    elif command.starts_ranks and (ranks := getattr(options, "ranks", None)) not in (None, 1):
         launch.start(ranks, [*name.split(), *flags])
         return
     module.main(options)

@@ -39,7 +39,7 @@ class Loop:
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.restore(self.engine, idle_step=lambda: self.engine.step(self._shards([[]]), lr=0.0))
         self.progress = checkpoint.progress
-        self.data.training.cursor = self.progress.cursor
+        self.data.go_on_from(self.progress.cursor)
 
     def train(self, monitor: Monitor) -> None:
         """Run to the last step, which is saved. A signal ends it earlier, with `SystemExit`."""

@@ -29,11 +29,25 @@ class Options:
     """Accept a model family that ringflash has not been tested on."""
 
     data: tuple[str, ...] = ()
-    """Text, JSON Lines or Parquet files, or folders of them. Default: Python's standard library."""
+    """Files, folders, or Hub datasets as OWNER/NAME[@REVISION][:SUBSET]. Default: Python's own source."""
+    split: tuple[str, ...] = ()
+    """The split to train on: one for all of --data or one for each, where auto is the default: train."""
+    text_column: tuple[str, ...] = ()
+    """The field that holds the document: one for all of --data or one for each. Default: auto."""
+    data_format: Literal["text", "json", "csv", "parquet", "arrow"] | None = None
+    """The format of all files. Default: each file's, by its name or its start."""
+    data_weights: tuple[float, ...] = ()
+    """Mix the entries of --data in these proportions of tokens. Default: as much of each as there is."""
+    ignore_fields: tuple[str, ...] = ()
+    """Fields of the records to leave unread, such as a mask that is not about the loss."""
+    skip_bad_records: bool = False
+    """Count and pass over the records that cannot be used, instead of stopping at the first."""
     held_out: float | None = None
     """The fraction of the documents to keep for evaluation. Default: 0, or 0.01 without --data."""
     eval_data: tuple[str, ...] = ()
-    """Files or folders to evaluate on, in place of --held-out."""
+    """Files, folders or Hub datasets to evaluate on, in place of --held-out."""
+    eval_split: str | None = None
+    """The split of --eval-data. Default: validation, or else test."""
     eval_every: int | None = None
     """Steps between evaluations. Default: only before the first step and after the last."""
     eval_sequences: int = 8
@@ -47,6 +61,8 @@ class Options:
     """Sequences in each step, over the whole job. Default: 1."""
     steps: int | None = None
     """The last step. Default: 200."""
+    epochs: float | None = None
+    """Passes over the data, in place of --steps."""
     lr: float | None = None
     """The peak learning rate. Default: 2e-5, or 1e-3 for random weights."""
     warmup: int | None = None
@@ -98,6 +114,8 @@ class Options:
     """How many checkpoints to keep."""
     resume: bool = False
     """Go on from the folder's last checkpoint, or from step 1 if it has none."""
+    accept_changed_data: bool = False
+    """Resume on the data as it reads now, even if its tokens are not those that the run began with."""
 
     wandb_project: str | None = None
     """Log to this W&B project. Default: offline, into the run's folder."""
@@ -114,6 +132,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self._check_ranges()
+        self._check_data()
         if self.deepspeed and self.engine != "deepspeed":
             raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
         if self.offload and not self.checkpointing:
@@ -123,6 +142,24 @@ class Options:
         for name in ("model", "tokenizer", "data", "eval_data", "deepspeed", "out", "cache"):
             if (value := getattr(self, name)) == "" or (isinstance(value, tuple) and "" in value):
                 raise ValueError(f"{name} is an empty name. Is a shell variable unset?")
+
+    def _check_data(self) -> None:
+        for name in ("split", "text_column", "data_weights"):
+            is_one_for_all = name != "data_weights" and bool(self.data or self.eval_data)
+            if (count := len(getattr(self, name))) not in (0, len(self.data), int(is_one_for_all)):
+                raise ValueError(
+                    f"{name} has {count} value(s), for {len(self.data)} in --data. Give one each."
+                )
+        if not all(
+            0 < number < math.inf for number in (*self.data_weights, self.epochs) if number is not None
+        ):
+            raise ValueError("--epochs and --data-weights must be more than 0, and finite.")
+        if self.epochs and self.steps:
+            raise ValueError(
+                "--epochs and --steps both set the run's length. Drop one, also from the recipe."
+            )
+        if self.eval_split and not self.eval_data:
+            raise ValueError("--eval-split chooses from --eval-data. Pass both.")
 
     def _check_ranges(self) -> None:
         for name, (least, below) in _RANGES.items():

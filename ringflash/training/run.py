@@ -42,8 +42,13 @@ def run(options: Options) -> None:
         chosen = _settings(options, config, ring, checkpoint)
         model.extend_context(config, chosen.tokens, options.rope_scaling)
         tokenizer = model.tokenizer_of(options, config)
-        data = dataset.load(peers.on_first(lambda: dataset.find(options, out)), tokenizer, options, chosen)
-        identity = {"data": data.digest, "model": _described(config)}
+        data = dataset.load(options, chosen, tokenizer, out, checkpoint.identity if checkpoint else None)
+        if options.epochs:
+            steps = data.steps_in(options.epochs, chosen.batch)
+            chosen = _settings(
+                dataclasses.replace(options, epochs=None, steps=steps), config, ring, checkpoint
+            )
+        identity = data.identity | {"model": _described(config)}
         if checkpoint:
             checkpoint.check(identity)
 

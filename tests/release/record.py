@@ -20,6 +20,7 @@ from unittest import mock
 
 HERE = Path(__file__).resolve().parent
 STORED = HERE / "stored"
+SPLITS = HERE / "stored-splits"  # The release trained on its README and its test split, and ignored its mask.
 
 MODULES = ["", ".compat", ".integrations.hf", ".integrations.deepspeed", ".monitor"]
 METHODS = {
@@ -92,7 +93,7 @@ def write_table(name, table):
     (HERE / name).write_text(f"{{\n{lines}\n}}\n")
 
 
-def record_run(scratch):
+def record_run(scratch, stored):
     """A run that SIGTERM stops after step 3, its token cache, and the metrics that resuming it gives."""
     from ringflash import cli
     from ringflash.training.engines.base import Engine
@@ -102,14 +103,14 @@ def record_run(scratch):
             signal.raise_signal(signal.SIGTERM)
         return stock(engine, shards, lr)
 
-    shutil.copytree(STORED / "data", scratch / "data")
+    shutil.copytree(stored / "data", scratch / "data")
     with mock.patch.object(Engine, "step", step), contextlib.suppress(SystemExit):
-        cli.main(["train", str(STORED / "recipe.yaml")])
+        cli.main(["train", str(stored / "recipe.yaml")])
     for name in ("run", "cache"):
-        shutil.rmtree(STORED / name, ignore_errors=True)
-        shutil.copytree(scratch / name, STORED / name, ignore=shutil.ignore_patterns("*.lock", "wandb"))
-    cli.main(["train", str(STORED / "recipe.yaml"), "--resume"])
-    shutil.copy(scratch / "run/metrics.jsonl", STORED / "metrics-after-resuming.jsonl")
+        shutil.rmtree(stored / name, ignore_errors=True)
+        shutil.copytree(scratch / name, stored / name, ignore=shutil.ignore_patterns("*.lock", "wandb"))
+    cli.main(["train", str(stored / "recipe.yaml"), "--resume"])
+    shutil.copy(scratch / "run/metrics.jsonl", stored / "metrics-after-resuming.jsonl")
 
 
 def record_tuning():
@@ -129,4 +130,6 @@ if __name__ == "__main__":
         os.environ.update(XDG_CACHE_HOME=folder, WANDB_MODE="disabled", TRITON_INTERPRET="1")
         record_interface()
         record_tuning()
-        record_run(Path(folder))
+        for stored in (STORED, SPLITS):
+            with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+                record_run(Path(scratch), stored)

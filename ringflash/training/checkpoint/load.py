@@ -42,12 +42,7 @@ class Checkpoint:
             self._parts: list[str] = index["parts"]
 
     def check(self, identity: dict[str, Any]) -> None:
-        """Refuse other data, or another model. Config keys that only one of the two has are not compared."""
-        if identity["data"] != self.identity["data"]:
-            raise ValueError(
-                f"the tokenised data is not what {self.folder} was trained on. Resume with the run's own "
-                "--data and tokenizer, or start a new run from its exported model."
-            )
+        """Refuse another model. Config keys that only one of the two has are not compared."""
         for key, saved in self.identity["model"].items():
             if (value := identity["model"].get(key, saved)) != saved:
                 raise ValueError(

@@ -1,8 +1,11 @@
 """Shuffling documents and packing them into sequences, in memory that no corpus increases."""
 
+import copy
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ringflash.ring.batch import IGNORED
-from ringflash.training.data.cache import Corpus, is_example
-from ringflash.training.data.tokenizer import NO_TARGET, Document
+from ringflash.training.data.cache import Corpus
+from ringflash.training.data.documents import NO_TARGET, Document, is_example, target_count
 
 Sequence = list[Document]
 
@@ -24,6 +27,7 @@ class Cursor(NamedTuple):
 
     documents: int = 0
     tokens: int = 0
+    sources: tuple[tuple[int, int], ...] = ()  # In a mixture, each source's whole documents and their tokens.
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,13 @@ class Split:
 
     def __getitem__(self, index: int) -> Document:
         return self.corpus[shuffled(self.places[index], len(self.corpus), "split")]
+
+    @cached_property
+    def tokens(self) -> int:
+        if not self.places.start and self.places.stop < len(self.corpus):
+            return sum(len(self[index]) for index in range(len(self)))
+        before = Split(self.corpus, range(self.places.start))
+        return self.corpus.tokens - before.tokens
 
 
 def split(corpus: Corpus, held_out: float) -> tuple[Split, Split]:
@@ -60,13 +71,13 @@ class Packer:
 
     def __init__(self, documents: Split, tokens: int, seed: int) -> None:
         self.cursor = Cursor()
-        self._documents = documents
+        self.splits = [documents]
         self._tokens = tokens
         self._seed = seed
 
     @property
     def epochs(self) -> float:
-        return self.cursor.documents / len(self._documents)
+        return self.cursor.documents / len(self.splits[0])
 
     def take(self, count: int) -> list[Sequence]:
         return [self._sequence() for _ in range(count)]
@@ -75,22 +86,63 @@ class Packer:
         while self.epochs < 1:
             yield self._sequence(wrap=False)
 
+    def sequences_in(self, epochs: float) -> int:
+        """How many hold `epochs` times the data's tokens. Examples leave gaps, so a trial packs them."""
+        left = max(1, round(epochs * sum(split.tokens for split in self.splits)))
+        if not any(split.corpus.longest_example for split in self.splits):
+            return math.ceil(left / self._tokens)
+        trial, count = copy.copy(self), 0
+        trial.cursor = Cursor()
+        while left > 0:
+            left, count = left - count_tokens(trial.take(1)), count + 1
+        return count
+
     def _sequence(self, wrap: bool = True) -> Sequence:
         pieces: Sequence = []
         room = self._tokens
         while room and (wrap or self.epochs < 1):
-            passed, offset = self.cursor
-            rest = self._document(passed)[offset:]
+            document, after = self._next()
+            rest = document[self.cursor.tokens :]
             if pieces and len(rest) > room and is_example(rest[: self._tokens]):
                 break
             pieces.append(rest[:room])
-            self.cursor = Cursor(passed, offset + room) if len(rest) > room else Cursor(passed + 1)
+            self.cursor = (
+                self.cursor._replace(tokens=self.cursor.tokens + room) if len(rest) > room else after
+            )
             room -= len(pieces[-1])
         return pieces
 
-    def _document(self, number: int) -> Document:
-        epoch, place = divmod(number, len(self._documents))
-        return self._documents[shuffled(place, len(self._documents), f"{self._seed} {epoch}")]
+    def _next(self) -> tuple[Document, Cursor]:
+        """The document at the cursor, and the cursor after it."""
+        return self._document(self.splits[0], self.cursor.documents), Cursor(self.cursor.documents + 1)
+
+    def _document(self, split: Split, number: int) -> Document:
+        epoch, place = divmod(number, len(split))
+        return split[shuffled(place, len(split), f"{self._seed} {epoch}")]
+
+
+class MixturePacker(Packer):
+    """Each document comes from the source that is furthest behind its share of the tokens.
+
+    Each source repeats by itself. An epoch is as many tokens as all the sources hold together.
+    """
+
+    def __init__(self, splits: list[Split], shares: list[float], tokens: int, seed: int) -> None:
+        super().__init__(splits[0], tokens, seed)
+        self.splits = splits
+        self._shares = shares
+
+    @property
+    def epochs(self) -> float:
+        return sum(tokens for _, tokens in self.cursor.sources) / sum(split.tokens for split in self.splits)
+
+    def _next(self) -> tuple[Document, Cursor]:
+        given = list(self.cursor.sources) or [(0, 0)] * len(self.splits)
+        source = min(range(len(given)), key=lambda n: (given[n][1] / self._shares[n], -self._shares[n]))
+        documents, tokens = given[source]
+        document = self._document(self.splits[source], documents)
+        given[source] = (documents + 1, tokens + len(document))
+        return document, Cursor(self.cursor.documents + 1, 0, tuple(given))
 
 
 def shuffled(index: int, size: int, key: str) -> int:
@@ -123,7 +175,7 @@ def collate(sequences: list[Sequence]) -> dict[str, Tensor]:
 
 
 def count_targets(sequences: list[Sequence]) -> int:
-    return sum(int((piece[1:] < NO_TARGET).sum()) for sequence in sequences for piece in sequence)
+    return sum(target_count(piece) for sequence in sequences for piece in sequence)
 
 
 def count_tokens(sequences: list[Sequence]) -> int:

@@ -1,33 +1,35 @@
-"""Turning records into documents: arrays of token ids, with those that are no target marked."""
+"""A model's tokenizer, which turns text and chats into documents."""
 
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import tokenizers
 import transformers
-from numpy.typing import NDArray
 
-from ringflash.ring.batch import IGNORED
-from ringflash.training.data.records import Record
+from ringflash.training.data.documents import NO_TARGET, Document, Text
+from ringflash.training.data.encoder import Encoder
+from ringflash.training.data.records.chats import Chat
+from ringflash.training.data.templates import PROBE, ChatTemplate
 
-Document = NDArray[np.uint32]
-
-NO_TARGET = np.uint32(1 << 31)  # Set on a token that the model reads but need not predict.
 BYTES = "bytes"
 
-_BATCH_CHARACTERS = 1 << 20
-_BATCH_RECORDS = 1024
 _BYTE_VOCABULARIES = range(256, 1025)
 _BYTE_CHAT = (
     "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+_TOOL_CALL: dict[str, Any] = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}],
+}
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Tokenizer:
         self.name = name
         self.vocabulary = vocabulary
         self._inner = _load(name, trust_remote_code)
+        self._templates: dict[str, ChatTemplate] = {}
 
     @classmethod
     def of_model(cls, model: str | None, vocabulary: int, trust_remote_code: bool) -> "Tokenizer":
@@ -48,68 +51,85 @@ class Tokenizer:
             model = None
         return cls(model or BYTES, vocabulary, trust_remote_code)
 
-    def documents(self, records: Iterable[Record]) -> Iterator[Document]:
-        """The records' documents, in order, without those too short to hold a target."""
-        for batch in _batches(records):
-            texts = iter(self._texts([record for record in batch if record.kind == "text"]))
-            for record in batch:
-                document = next(texts) if record.kind == "text" else self._structured(record)
-                if len(document) > 1:
-                    self._check_vocabulary(int((document & ~NO_TARGET).max()), record.where)
-                    yield document
+    def rendered(self, chat: Chat, note: Callable[[str], None]) -> Text:
+        """The chat in the model's chat template. `note` is told what the template leaves out."""
+        if self._for_text().chat_template:
+            return self._template(chat.variables.get("tools")).text(chat, note)
+        if chat.plain is None:
+            raise ValueError(
+                f"it is a chat, and {self.name} has no chat template. "
+                "Pass that of the model's instruction-tuned version as --tokenizer."
+            )
+        note("a question and an answer, joined by an empty line since the tokenizer has no chat template")
+        return chat.plain
+
+    def documents(self, texts: list[Text]) -> Iterator[Document]:
+        if self.name == BYTES and all(text.targets is None for text in texts):
+            return (np.frombuffer(text.text.encode(), np.uint8).astype(np.uint32) for text in texts)
+        return self._encoder.documents(texts)
+
+    def stop_tokens(self) -> list[int]:
+        """The special tokens that end an answer or a tool call in the chat template.
+
+        An earlier answer may end with a token of its own. That counts unless a last answer holds it too.
+        """
+        if self._inner is None or not self._inner.chat_template:
+            return []
+        last = self._targets([PROBE[0], PROBE[1] | {"reasoning_content": "Hmm"}])
+        earlier = [token for token in self._targets(PROBE)[-1:] if token not in last]
+        ends = [*last[-1:], *earlier, *self._targets([PROBE[0], _TOOL_CALL])[-1:]]
+        return [token for token in dict.fromkeys(ends) if token in self._inner.added_tokens_decoder]
+
+    def decode(self, ids: list[int]) -> str:
+        if self._inner is None:
+            return " ".join(map(str, ids)) + " "
+        if self.name == BYTES:
+            return bytes(min(token, 255) for token in ids).decode(errors="replace")
+        return self._inner.decode(ids)
 
     def fingerprint(self) -> str:
         """Differs between tokenizers that could give different documents."""
         parts: list[Any] = [self.vocabulary]
         if (inner := self._inner) is not None:
+            inner("")  # The backend keeps the truncation and padding of the last call.
             rules = inner.backend_tokenizer.to_str() if inner.is_fast else inner.get_vocab()
             parts += [rules, inner.chat_template, inner.bos_token_id, inner.eos_token_id]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def trl_version(self) -> str | None:
+        """That of the TRL whose twin of the chat template may be used."""
+        has_template = self.name != BYTES and self._inner is not None and self._inner.chat_template
+        return next((trl.version for trl in metadata.distributions(name="trl") if has_template), None)
 
     def save(self, folder: Path, context: int) -> None:
         if self._inner is not None:
             self._inner.model_max_length = context
             self._inner.save_pretrained(folder)
 
-    def _texts(self, records: list[Record]) -> list[Document]:
-        texts = [record.fields["text"] for record in records]
-        if self.name == BYTES or not texts:
-            return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
-        inner = self._for_text(records[0].where)
-        rows = inner(texts, return_attention_mask=False, verbose=False)["input_ids"]
-        end = [] if inner.eos_token_id is None else [inner.eos_token_id]
-        rows = [row if row[-1:] == end else row + end for row in rows]
-        return [np.array(row if text else [], np.uint32) for row, text in zip(rows, texts, strict=True)]
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._for_text())
 
-    def _structured(self, record: Record) -> Document:
-        if record.kind == "input_ids":
-            return self._given_ids(record)
+    def _targets(self, messages: list[dict[str, Any]]) -> list[int]:
+        """Those of a chat, or none if the template cannot write it."""
+        chat = Chat(messages, [message["role"] == "assistant" for message in messages], {})
         try:
-            return _conversation(self._for_text(record.where), record)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"{record.where}: the chat template refuses it: {error}") from None
+            [document] = self.documents([self.rendered(chat, lambda _: None)])
+        except ValueError:
+            return []
+        return document[document < NO_TARGET].tolist()
 
-    def _given_ids(self, record: Record) -> Document:
-        ids = _integers(record, "input_ids")
-        labels = _integers(record, "labels") if "labels" in record.fields else ids
-        real = _integers(record, "attention_mask") if "attention_mask" in record.fields else ids | 1
-        self._check_vocabulary(int(ids.min(initial=0)), record.where)
-        self._check_vocabulary(int(ids.max(initial=0)), record.where)
-        if ((labels != ids) & (labels != IGNORED)).any():
-            raise ValueError(f"{record.where}: each label must equal its own token, unshifted, or be -100.")
-        return _marked(ids, targets=labels == ids)[real != 0]
+    def _template(self, tools: Any) -> ChatTemplate:
+        """A tokenizer may have another template for chats with tools."""
+        source = self._inner.get_chat_template(tools=tools)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(self._inner, source, use_twin=self.name != BYTES)
+        return self._templates[source]
 
-    def _check_vocabulary(self, token: int, where: str) -> None:
-        if not 0 <= token < self.vocabulary:
-            raise ValueError(
-                f"{where}: the token {token} is outside the model's vocabulary of "
-                f"{self.vocabulary:,}. Use the tokenizer that belongs to the model."
-            )
-
-    def _for_text(self, where: str) -> Any:
+    def _for_text(self) -> Any:
         if self._inner is None:
             raise ValueError(
-                f"{where} holds text, and {self.name} no tokenizer. "
+                f"the data holds text, and {self.name} no tokenizer. "
                 f"Pass --tokenizer NAME_OR_FOLDER, or --tokenizer {BYTES}."
             )
         return self._inner
@@ -136,70 +156,3 @@ def _byte_tokenizer() -> Any:
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     inner.decoder = tokenizers.decoders.ByteFallback()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=_BYTE_CHAT)
-
-
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """Texts go to the tokenizer in batches, which it spreads over the cores."""
-    batch: list[Record] = []
-    characters = 0
-    for record in records:
-        batch.append(record)
-        characters += len(record.fields["text"]) if record.kind == "text" else _BATCH_CHARACTERS
-        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_RECORDS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
-
-
-def _integers(record: Record, key: str) -> NDArray[np.int64]:
-    values = record.fields[key]
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
-        raise ValueError(f"{record.where}: {key} must be a flat list of whole numbers.")
-    if len(values) != len(record.fields["input_ids"]):
-        raise ValueError(f"{record.where}: {key} and input_ids differ in length.")
-    try:
-        return np.array(values, np.int64)
-    except OverflowError:
-        raise ValueError(f"{record.where}: {key} holds a number too large for a token.") from None
-
-
-def _marked(ids: Any, targets: NDArray[np.bool_]) -> Document:
-    document = np.array(ids, np.uint32)
-    document[~targets] |= NO_TARGET
-    return document
-
-
-def _conversation(inner: Any, record: Record) -> Document:
-    """The conversation in the model's chat template, with only the answers as targets."""
-    if not inner.chat_template or not inner.is_fast:
-        raise ValueError(
-            f"{record.where} holds messages, which need a fast tokenizer with a chat template. "
-            "Pass that of the model's instruction-tuned version as --tokenizer."
-        )
-    messages = record.fields["messages"]
-
-    def render(turns: int, prompt: bool = False) -> str:
-        return inner.apply_chat_template(
-            messages[:turns],
-            tools=record.fields.get("tools"),
-            add_generation_prompt=prompt,
-            tokenize=False,
-        )
-
-    text = render(len(messages))
-    encoded = inner(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(encoded["offset_mapping"]).T
-    special = [index for index, token in inner.added_tokens_decoder.items() if token.special]
-    special_ends = ends[np.isin(encoded["input_ids"], special)]
-    targets = np.zeros(len(ends), bool)
-    for turn in (i for i in range(1, len(messages)) if messages[i]["role"] == "assistant"):
-        question, answered = render(turn, prompt=True), render(turn + 1).rstrip()
-        # Some templates write the last answer differently; an earlier one ends at a special token.
-        end = [len(answered)] if text.startswith(answered) else special_ends[special_ends > len(question)]
-        if not text.startswith(question) or not len(end):
-            raise ValueError(
-                f"{record.where}: the chat template does not show where message {turn + 1} lies. "
-                "Tokenise the data yourself, as input_ids with labels."
-            )
-        targets |= (ends > len(question)) & (starts < end[0])
-    return _marked(encoded["input_ids"], targets)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ringflash.training.data.documents import NO_TARGET
 from ringflash.training.data.packing import Packer, collate, count_targets, shuffled, split
-from ringflash.training.data.tokenizer import NO_TARGET
 
 LENGTHS = st.lists(st.integers(2, 40), min_size=1, max_size=12)
 

@@ -1,0 +1,42 @@
+"""`ringflash data`: tokenising a run's data without running it, and printing the full report."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ringflash.training import messages, model, settings
+from ringflash.training.data import dataset, report
+from ringflash.training.options import Options
+
+
+def preview(options: Options, samples: int) -> None:
+    with messages.shown():
+        logging.getLogger("ringflash").setLevel(logging.WARNING)  # The report holds what a run would log.
+        config = model.read_config(options)
+        has_gpu, is_pretrained = torch.cuda.is_available(), model.is_pretrained(options.model)
+        chosen = settings.resolve(options, None, has_gpu, is_pretrained, model.context_of(config))
+        tokenizer = model.tokenizer_of(options, config)
+        data = dataset.load(
+            options, chosen, tokenizer, Path(options.out).expanduser() if options.out else None
+        )
+    lines = [line for part in data.parts for line in (*report.details(part, chosen.tokens), "")]
+    lines += _schedule(data, options, chosen)
+    lines += (line for part in data.parts for line in report.samples(part.corpus, tokenizer, samples))
+    print(report.printable("\n".join(lines)))
+
+
+def _schedule(data: dataset.Dataset, options: Options, chosen: settings.Settings) -> Iterator[str]:
+    splits = data.training.splits
+    if held_out := sum(len(split.corpus) - len(split) for split in splits):
+        yield f"Held out: {held_out:,} document(s)"
+    epoch = data.training.sequences_in(1)
+    steps = data.steps_in(options.epochs, chosen.batch) if options.epochs else chosen.steps
+    epochs = steps * chosen.batch / epoch
+    yield f"An epoch: {epoch:,} sequence(s) of up to {chosen.tokens:,} tokens"
+    yield f"The run: {steps:,} step(s) of {chosen.batch:,} sequence(s), about {epochs:.3g} epoch(s)"
+    if len(splits) > 1:
+        tokens = epochs * sum(split.tokens for split in splits)
+        for part, split in zip(data.parts, splits, strict=False):
+            yield f"  {part.sources[0].name}: about {tokens * (part.share or 0) / split.tokens:.3g} pass(es)"
