@@ -4,6 +4,7 @@ from ringflash.compat import flash_attn_func
 from ringflash.decode import Cache, Rotary, decode
 from ringflash.functional import attention, merge
 from ringflash.masks.spans import Spans
+from ringflash.recurrent import causal_conv, recurrence
 from ringflash.ring import Layout, Ring, RingFaultError, RingMismatchError
 
 __all__ = [
@@ -15,7 +16,9 @@ __all__ = [
     "Rotary",
     "Spans",
     "attention",
+    "causal_conv",
     "decode",
     "flash_attn_func",
     "merge",
+    "recurrence",
 ]

@@ -47,6 +47,12 @@ def as_pair(value: Any) -> tuple[Any, Any] | None:
     return python_scalar(value[0]), python_scalar(value[1])
 
 
+def instance_of(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+    return value
+
+
 def checked_softcap(softcap: float | None) -> float | None:
     if softcap is not None and real_number("softcap", softcap) <= 0:
         raise ValueError(f"softcap must be positive, not {softcap}. For no cap, pass None.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringflash.checks import checked_softcap, flag, real_number, whole_number
+from ringflash.checks import checked_softcap, flag, instance_of, real_number, whole_number
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.kernels.contract import DTYPES
 from ringflash.masks.spans import Spans, is_integer_tensor
@@ -72,9 +72,9 @@ def attention(
         sinks=_per_head("sinks", sinks, q),
         slopes=_checked_slopes(alibi_slopes, q),
         seed=_seed(seed, dropout, q.device),
-        documents=_checked_documents(documents, layout),
-        layout=None if layout is None else _instance("layout", layout, Layout).handle,
-        spans=None if spans is None else _instance("spans", spans, Spans)._handle,
+        documents=checked_documents(documents, layout),
+        layout=None if layout is None else instance_of("layout", layout, Layout).handle,
+        spans=None if spans is None else instance_of("spans", spans, Spans)._handle,
         causal=flag("causal", causal),
         window=None if window is None else whole_number("window", window, least=1),
         scale=q.shape[3] ** -0.5 if scale is None else real_number("scale", scale),
@@ -124,18 +124,17 @@ def _checked_parts(parts: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Ten
     return parts
 
 
-def _instance(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
-    return value
-
-
 def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _check_shapes(_shape("q", q), _shape("k", k), _shape("v", v))
     device = q.device
     if not device == k.device == v.device:
         raise ValueError(f"q, k and v are on {device}, {k.device} and {v.device}: move them to one device.")
-    if (kind := device.type) != "meta" and torch.is_autocast_enabled(kind):
+    return in_compute_dtype(q, k, v)
+
+
+def in_compute_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three in autocast's dtype, if it is on. They must then have one dtype."""
+    if (kind := q.device.type) != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype or q.dtype not in DTYPES:
@@ -147,7 +146,7 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def _shape(name: str, x: Tensor) -> tuple[int, ...]:
-    shape = tuple(_instance(name, x, Tensor).shape)
+    shape = tuple(instance_of(name, x, Tensor).shape)
     if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
         raise ValueError(f"{name} has shape {shape}, but must be (batch, tokens, heads, dim).")
     return shape
@@ -169,7 +168,7 @@ def _per_head(name: str, x: Tensor | None, q: Tensor, per_row: bool = False) -> 
     if x is None:
         return None
     batch, _, heads, _ = q.shape
-    if not _instance(name, x, Tensor).is_floating_point():
+    if not instance_of(name, x, Tensor).is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, not {x.dtype}.")
     if x.shape != (heads,) and not (per_row and x.shape == (batch, heads)):
         allowed = f"({heads},) or ({batch}, {heads})" if per_row else f"({heads},)"
@@ -202,7 +201,7 @@ def _seed(seed: int | None, dropout: float, device: torch.device) -> Tensor | No
     return torch.full((1,), seed - 2**64 if seed >= 2**63 else seed, device=device) if dropout else None
 
 
-def _checked_documents(documents: Any, layout: Any) -> Tensor | None:
+def checked_documents(documents: Any, layout: Any) -> Tensor | None:
     if documents is None:
         return None
     if layout is not None:

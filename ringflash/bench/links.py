@@ -16,8 +16,10 @@ class NullCommunicator(Communicator):
     def __init__(self, size: int, rank: int) -> None:
         super().__init__(tuple(range(size)), rank)
         self._noise: dict[torch.dtype, Tensor] = {}
+        self.sent_bytes = 0  # that it has been asked to send
 
     def exchange(self, sends: Messages, receives: Messages, tag: MessageTag) -> WaitFunction:
+        self.sent_bytes += sum(x.nbytes for _, x in sends)
         for _, x in receives:
             if x.is_floating_point() and x.numel():
                 if len(self._noise.get(x.dtype, ())) < x.numel():

@@ -47,14 +47,14 @@ def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
             return reason
         fault = _hopper_fault(q.device, q.dtype, q.shape[3], v.shape[3])
     if fault is not None and not chosen:
-        _warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
+        warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
     return fault
 
 
 def warn_of_eager(reason: str) -> None:
     """Say once that a GPU call does without the kernels. A failed import has been reported already."""
     if _import_fault("portable") is None:
-        _warn_once(
+        warn_once(
             f"ringflash runs this call in plain PyTorch, which is many times slower, since its portable back "
             f"end cannot: {reason}. To choose that and silence this, pass backend='eager'."
         )
@@ -131,5 +131,5 @@ def _summary(error: Exception) -> str:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -16,7 +16,7 @@ from tests.reference import HOPPER, inputs
 
 
 def forget():
-    for cached in (choice._hopper_fault, choice._import_fault, choice._warn_once):
+    for cached in (choice._hopper_fault, choice._import_fault, choice.warn_once):
         cached.cache_clear()
 
 

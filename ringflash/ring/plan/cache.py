@@ -28,8 +28,8 @@ class PlanCache:
     def __init__(self, comm: Communicator, partition: Partition, signature: CallSignature) -> None:
         self.comm, self.partition, self.signature = comm, partition, signature
         self.positions = partition.positions(comm.rank)  # on the host
-        self._calls: OrderedDict[Hashable, tuple[RingPlan, CallSignature]] = OrderedDict()
-        self._plans: OrderedDict[Hashable, RingPlan] = OrderedDict()  # calls with one mask share a plan
+        self._calls: OrderedDict[Hashable, tuple[Any, CallSignature]] = OrderedDict()
+        self._plans: OrderedDict[Hashable, Any] = OrderedDict()  # calls with one mask share a plan
 
     @property
     def used(self) -> bool:
@@ -43,15 +43,23 @@ class PlanCache:
         key = (_key(mask), q.shape, k.shape, v.shape, q.dtype, q.device, options)
         return _cached(self._calls, key, lambda: self._first_call(mask, q, k, v, params))
 
+    def get_other(
+        self, key: Hashable, make: Callable[[], T], call: CallSignature, tokens: int
+    ) -> tuple[T, CallSignature]:
+        """The same for a layer that is not attention. `make` makes its plan, and `key` names that plan."""
+
+        def first_call() -> tuple[T, CallSignature]:
+            signature = self._agreed(call, {tokens}, f"{tokens} tokens")
+            return _cached(self._plans, key, make), signature
+
+        return _cached(self._calls, (key, tokens, *call.items()), first_call)
+
     def _first_call(
         self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     ) -> tuple[RingPlan, CallSignature]:
         comm, partition, (batch, _, heads, _) = self.comm, self.partition, q.shape
-        signature = {**self.signature, **_call_signature(mask, q, v, params)}
-        error = self._length_error(q, k)
-        if error and (self.used or comm.size == 1):  # The other ranks have their plan, and check nothing.
-            raise ValueError(error)
-        check_agreement(comm, signature, error)
+        passed = f"{q.shape[1]} query and {k.shape[1]} key tokens"
+        signature = self._agreed(_call_signature(mask, q, v, params), {q.shape[1], k.shape[1]}, passed)
         params.check_length(partition.tokens)
         mask.check(batch, partition.tokens, partition.tokens)
         if heads % (size := partition.head_parallel):
@@ -59,14 +67,19 @@ class PlanCache:
         key = (_key(mask), q.device)
         return _cached(self._plans, key, lambda: RingPlan(partition, mask, comm.rank, q.device)), signature
 
-    def _length_error(self, q: Tensor, k: Tensor) -> str | None:
-        if q.shape[1] == k.shape[1] == len(self.positions):
-            return None
-        return (
-            f"rank {self.comm.ranks[self.comm.rank]} passed {q.shape[1]} query and {k.shape[1]} key "
-            f"tokens, but the layout gives it {len(self.positions)} of {self.partition.tokens}. "
-            "Pass shards of the shape that layout.shard makes."
-        )
+    def _agreed(self, call: CallSignature, lengths: set[int], passed: str) -> CallSignature:
+        """Check that the ranks make the same call, and that each passes its own number of tokens."""
+        comm, signature, error = self.comm, {**self.signature, **call}, None
+        if lengths != {len(self.positions)}:
+            error = (
+                f"rank {comm.ranks[comm.rank]} passed {passed}, but the layout gives it "
+                f"{len(self.positions)} of {self.partition.tokens}. "
+                "Pass shards of the shape that layout.shard makes."
+            )
+        if error and (self.used or comm.size == 1):  # The other ranks have their plan, and check nothing.
+            raise ValueError(error)
+        check_agreement(comm, signature, error)
+        return signature
 
 
 def _cached(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

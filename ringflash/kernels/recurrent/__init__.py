@@ -1,0 +1,1 @@
+"""Kernels of recurrent layers, on one device: scans and short convolutions."""

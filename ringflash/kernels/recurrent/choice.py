@@ -1,0 +1,38 @@
+"""Which back end runs a recurrent layer."""
+
+import functools
+import importlib
+from typing import cast
+
+from torch import Tensor
+
+from ringflash.kernels.choice import warn_once
+from ringflash.kernels.recurrent import eager
+from ringflash.kernels.recurrent.contract import RecurrentBackend
+
+BACKENDS = ("fla", "eager")  # fastest first
+
+
+def choose_backend(x: Tensor, name: str | None, key_dim: int | None = None) -> RecurrentBackend:
+    """The back end called `name`, or the fastest that takes `x`. A convolution has no `key_dim`."""
+    if name not in (None, *BACKENDS):
+        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {name!r}.")
+    if name == "eager" or not x.numel() or (name is None and not x.is_cuda):
+        return eager
+    fla = _load_fla() if x.is_cuda else f"it needs a GPU, and the tensors are on {x.device}"
+    reason = fla if isinstance(fla, str) else None if key_dim is None else fla.scan_refusal(x, key_dim)
+    if reason is None:
+        return cast(RecurrentBackend, fla)
+    if name == "fla":
+        raise ValueError(f"The fla back end cannot run this call: {reason}.")
+    warn_once(f"Recurrent layers run in plain PyTorch, which is much slower than fla's kernels: {reason}.")
+    return eager
+
+
+@functools.cache
+def _load_fla() -> RecurrentBackend | str:
+    """The back end, or why there is none."""
+    try:
+        return cast(RecurrentBackend, importlib.import_module("ringflash.kernels.recurrent.fla"))
+    except ImportError as error:
+        return f"fla cannot be imported ({error}). Install ringflash's `hybrid` extra"

@@ -1,0 +1,1 @@
+"""Recurrences and short convolutions across a ring. Start reading at `stitching`."""
