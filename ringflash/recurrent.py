@@ -61,13 +61,13 @@ def recurrence(
     _check_scan(ScanInputs(q, k, v, decay, beta))
     q, k, v = in_compute_dtype(q, k, v)
     scale = k.shape[3] ** -0.5 if scale is None else real_number("scale", scale)
-    options = {"scale": scale, "normalize": flag("normalize", normalize)}
+    options: dict[str, Any] = {"scale": scale, "normalize": flag("normalize", normalize)}
     kernel = partial(choose_backend(v, backend, k.shape[3]).scan, **options)
     shapes = {"keys": tuple(k.shape[2:]), "values": tuple(v.shape[2:]), "decay": tuple(decay.shape[2:])}
     call = signature_of(**shapes, **options, delta_rule=beta is not None, batch=len(v), dtype=v.dtype)
 
-    def scan_row(plans: PlanCache, *tensors: Any) -> Tensor:
-        inputs = ScanInputs(*(x if x is None else x.contiguous() for x in tensors))
+    def scan_row(plans: PlanCache, *tensors: Tensor | None) -> Tensor:
+        inputs = ScanInputs._make(x if x is None else x.contiguous() for x in tensors)
         stitching, signature = _planned(plans, inputs.v, call, Stitching)
         return stitching.scan(kernel, inputs, signature)
 
@@ -98,7 +98,8 @@ def causal_conv(
         backend: "fla" or "eager". The default is the fastest that fits.
     """
     _check_convolution(x, weight, bias)
-    options = {"dilation": whole_number("dilation", dilation, least=1), "silu": flag("silu", silu)}
+    dilation = whole_number("dilation", dilation, least=1)
+    options: dict[str, Any] = {"dilation": dilation, "silu": flag("silu", silu)}
     padded, valid = (
         partial(function, weight=weight, bias=bias, **options)
         for function in (choose_backend(x, backend).convolve, eager.convolve_after)
@@ -173,7 +174,7 @@ def _packed_rows(
 def _check_scan(inputs: ScanInputs) -> None:
     given = {name: x for name, x in inputs._asdict().items() if x is not None or name != "beta"}
     _check_tensors(given)
-    q, k, v, decay, beta = (x if x is None else tuple(x.shape) for x in inputs)
+    q, k, v, decay, *beta = (tuple(x.shape) for x in given.values())
     if not (len(k) == len(v) == 4 and q == k and k[:2] == v[:2] and min(*k[2:], *v[2:]) and v[2] % k[2] == 0):
         raise ValueError(
             f"q, k and v have shapes {q}, {k} and {v}. q and k must be (batch, tokens, key heads, key_dim), "
@@ -181,8 +182,8 @@ def _check_scan(inputs: ScanInputs) -> None:
         )
     if decay not in (v[:3], (*v[:3], k[3])):
         raise ValueError(f"decay has shape {decay}, but must be {v[:3]} or {(*v[:3], k[3])}.")
-    if beta not in (None, v[:3]):
-        raise ValueError(f"beta has shape {beta}, but must be {v[:3]}.")
+    if beta and beta[0] != v[:3]:
+        raise ValueError(f"beta has shape {beta[0]}, but must be {v[:3]}.")
 
 
 def _check_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

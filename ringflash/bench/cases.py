@@ -75,11 +75,14 @@ class Case:
         dim, value_dim = self.dims[0], self.dims[-1]
         return {"forward": 2 * pairs * (dim + value_dim), "backward": 2 * pairs * (3 * dim + 2 * value_dim)}
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, min(self.switches & {"float16", "float32"}, default="bfloat16"))
+
     def inputs(self, device: torch.device, seed: int = 0) -> list[Tensor]:
         """Random q, k, v and dout."""
         (heads, kv_heads), dim, value_dim = self.heads, self.dims[0], self.dims[-1]
-        dtype = getattr(torch, min(self.switches & {"float16", "float32"}, default="bfloat16"))
-        generator = torch.Generator(device).manual_seed(seed)
+        dtype, generator = self.dtype, torch.Generator(device).manual_seed(seed)
         return [
             torch.randn(self.batch, self.tokens, *shape, generator=generator, dtype=dtype, device=device)
             for shape in ((heads, dim), (kv_heads, dim), (kv_heads, value_dim), (heads, value_dim))

@@ -31,6 +31,7 @@ COMMANDS = {
     "doctor": Command("ringflash.cli.doctor", "Check the versions, GPUs, kernels and links."),
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
+    "bench recurrence": Command("ringflash.bench.recurrence", "Time a recurrent layer over a ring."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),
     "bench generate": Command("ringflash.bench.generate", "Time a whole model's generation."),
@@ -94,5 +95,5 @@ def _command_name(arguments: list[str]) -> str | None:
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<16}{command.summary}" for name, command in COMMANDS.items())
+    rows = "\n".join(f"  {name:<18}{command.summary}" for name, command in COMMANDS.items())
     return f"usage: ringflash COMMAND [options]\n\n{rows}\n\nEach command takes --help."

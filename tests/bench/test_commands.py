@@ -128,3 +128,12 @@ def test_a_bad_option_is_named(capsys, arguments, message):
     with pytest.raises(SystemExit):
         cli.main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(GPU, reason="on a GPU it needs fla, whose first call tunes for minutes")
+def test_recurrence_counts_what_a_rank_sends(tmp_path):
+    cases = [f"{tokens},heads=2:1,dim=8,float32" for tokens in (64, 256)]
+    found = figures(tmp_path, "recurrence", "--cases", *cases, "--ring-size", "2", "--seconds", "0.001")
+    assert entrants(found) == {"stitched", "unsplit"}
+    short, long = (found[case, "stitched", "most MiB that a rank sends"] for case in cases)
+    assert short == long > 0

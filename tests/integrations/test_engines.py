@@ -180,6 +180,15 @@ def test_sharded_weights_may_be_tied_or_experts_or_sinks(kind, family):
     assert_follows(ranks.run(4, trained, kind, 2, 1, data, LEAN, family=family)[0], data, family)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("bamba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ENGINES)
+def test_recurrent_layers_work_under_every_engine(kind, family):
+    texts = [*documents(41), torch.tensor([5]), *documents(3, 19, seed=1)]
+    options = LEAN | {"tiled_mlp": family != "bamba"}
+    got = ranks.run(4, trained, kind, 2, 2, (texts, texts), options, family=family)[0]
+    assert_follows(got, (texts, texts), family)
+
+
 @pytest.mark.parametrize("kind", ["zero3", "ddp"])
 def test_shards_without_targets_still_pass_gradients_to_their_keys(kind):
     data = samples(3, 0, length=32)

@@ -16,7 +16,7 @@ from ringflash.integrations.hf.modules import (
     transformer_in,
     unshare_config,
 )
-from ringflash.integrations.hf.patches import attention, backbone, rope, temperature, tokenwise
+from ringflash.integrations.hf.patches import attention, backbone, recurrent, rope, temperature, tokenwise
 from ringflash.integrations.hf.patches.decoder import decoder_forward
 from ringflash.integrations.hf.patches.head import forward
 from ringflash.kernels.choice import checked_backend, is_fp8
@@ -75,6 +75,7 @@ def enable(
     for module in mlps + unfused if tiled_mlp else ():
         tokenwise.tile(module)
     temperature.install(decoder)
+    recurrent.install(decoder, backend)
     override(decoder, "forward", decoder_forward)
     backbone.install(core, ring, strategy, tiled_mlp)
     if core.can_generate():

@@ -2,11 +2,11 @@
 
 import math
 
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import __version__ as version
 
 from ringflash.integrations.hf import internals, model_types
+from ringflash.integrations.hf.mixers import mixer_fault, mixers
 from ringflash.integrations.hf.modules import decoder_of
 
 _REFUSED_SETTINGS = {
@@ -99,15 +99,13 @@ def _fault(model: PreTrainedModel) -> str | None:
 
 
 def _mixing_fault(decoder: PreTrainedModel) -> str | None:
-    """How the decoder mixes tokens, other than by attention under a mask, if it does."""
+    """How the decoder mixes tokens, if it does so in a way that cannot be split over ranks."""
     modules = list(decoder.modules())
     if any("Indexer" in type(module).__name__ for module in modules):
         return "its indexer would choose the keys to attend to among a rank's own tokens"
     kinds = set(getattr(decoder.config, "layer_types", None) or ()) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
     if others := kinds - _RECURRENT_LAYERS:
         return f"its {min(others)} layers mix tokens in a way that is not sharded"
-    if kinds - {"conv"}:
-        return "its recurrent layers carry a state from token to token, which would restart on every rank"
-    if any(isinstance(module, nn.Conv1d) for module in modules):
-        return "its convolutions mix neighbouring tokens, which may be on other ranks"
-    return None
+    if kinds and not mixers(decoder):
+        return "its recurrent layers are of a kind that cannot be split over ranks"
+    return mixer_fault(decoder)

@@ -113,6 +113,15 @@ def shard_mask_in(mask: Any) -> ShardMask | None:
     return next((x for x in candidates if isinstance(x, ShardMask)), None)
 
 
+def padding_in(mask: Any) -> Tensor | None:
+    """The caller's own 2-D mask, from a call's `attention_mask` on one device, in any of its forms."""
+    for x in mask.values() if isinstance(mask, dict) else [mask]:
+        batch = x.batch if isinstance(x, LayerMask) else x
+        if isinstance(batch, BatchMask):
+            return batch.real
+    return mask if isinstance(mask, Tensor) else None
+
+
 def document_positions(positions: Tensor) -> Tensor:
     """(rows, tokens) numbers that rise within a document, from plain or multimodal `position_ids`.
 
@@ -140,6 +149,16 @@ class BatchMask(ModelMask):
     def starts(self) -> Tensor | None:
         """Each row's first real token."""
         return None if self.real is None else (self.real.cumsum(1) == 0).sum(1)
+
+    @torch.compiler.disable
+    def documents(self) -> Tensor | None:
+        """(rows, documents): their lengths, padding included, or None if no row holds several."""
+        if self.positions is None or (tokens := self.positions.shape[-1]) == 1:
+            return None
+        real = torch.ones(1, tokens, dtype=torch.bool) if self.real is None else self.real[:, -tokens:]
+        starts = _restarts(document_positions(self.positions).cpu(), real.cpu())
+        lengths = [row.unique_consecutive(return_counts=True)[1] for row in starts]
+        return torch.nn.utils.rnn.pad_sequence(lengths, batch_first=True) if starts.any() else None
 
     @cached_property
     def only_left_padded(self) -> bool:

@@ -3,27 +3,41 @@
 # On a ring, their loss and gradients on text equal stock's.
 EXACT = frozenset(
     """
-    afmoe apertus apertus1p5_text arcee aria aria_text axk1 aya_vision beam biogpt bitnet codegen cohere
-    cohere2 cohere2_moe cohere2_vision cohere_compass cohere_compass_text cosmos3_edge cosmos3_omni ctrl cwm
-    dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_vl deepseek_vl_hybrid diffllama dory dots1 ergo
-    ernie4_5 ernie4_5_moe ernie4_5_vl_moe exaone exaone4 exaone4_5 exaone_moe falcon flex_olmo flint fuyu
-    gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm
-    glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe glm_ocr glmga gpt2 gpt_bigcode gpt_neox gpt_oss gptj
-    granite granite_docling granite_swa granitemoe granitemoe_swa granitemoeshared helium hrm_text
-    hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl hy_v3 hyperclovax hyperclovax_vision_v2 idefics2 idefics3
-    internlm3 internvl iquestcoder jais2 janus jetmoe kimi_k25 kolibri1 laguna lighton_ocr llama llama4
-    llama4_text llava llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mellum
-    mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl minimax_m3_vl_text ministral ministral3
-    mistral mistral3 mistral4 mixtral mllama modernbert-decoder molmo2 molmo3 moshi moss_transcribe_diarize
-    muse_glimmer muse_spark nanochat nemotron olmo olmo2 olmo3 olmoe opt ovis2 ovis2_5 paddleocr_vl param2moe
+    afmoe apertus apertus1p5_text arcee aria aria_text axk1 aya_vision bailing_hybrid bamba beam biogpt bitnet
+    codegen cohere cohere2 cohere2_moe cohere2_vision cohere_compass cohere_compass_text cosmos3_edge
+    cosmos3_omni ctrl cwm dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_vl deepseek_vl_hybrid diffllama
+    dory dots1 ergo ernie4_5 ernie4_5_moe ernie4_5_vl_moe exaone exaone4 exaone4_5 exaone_moe falcon falcon_h1
+    flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text gemma4_unified
+    gemma4_unified_text glm glm4 glm46v glm4_moe glm4_moe_lite glm4v glm4v_moe glm_ocr glmga gpt2 gpt_bigcode
+    gpt_neox gpt_oss gptj granite granite_docling granite_swa granitemoe granitemoe_swa granitemoehybrid
+    granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl hy_v3 hyperclovax
+    hyperclovax_vision_v2 idefics2 idefics3 internlm3 internvl iquestcoder jais2 janus jetmoe kimi_k25
+    kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 lighton_ocr llama llama4 llama4_text llava
+    llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mellum mimo_v2_flash minicpm3
+    minicpm5_moe minimax_m2 minimax_m3_vl minimax_m3_vl_text ministral ministral3 mistral mistral3 mistral4
+    mixtral mllama modernbert-decoder molmo2 molmo3 moshi moss_transcribe_diarize muse_glimmer muse_spark
+    nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt ovis2 ovis2_5 paddleocr_vl param2moe
     persimmon phi phi3 phimoe qianfan_ocr qwen2 qwen2_5_omni_thinker qwen2_5_vl qwen2_moe qwen2_vl qwen3
-    qwen3_moe qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe sarvam_mla sarvam_moe seed_oss shieldgemma2 smollm3
-    smolvlm solar_open stablelm starcoder2 step3p7 vaultgemma video_llama_3 video_llava vipllava youtu
+    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_omni_moe_thinker qwen3_vl
+    qwen3_vl_moe sarvam_mla sarvam_moe seed_oss shieldgemma2 smollm3 smolvlm solar_open stablelm starcoder2
+    step3p7 vaultgemma video_llama_3 video_llava vipllava youtu
     """.split()  # noqa: SIM905
 )
 
 # They are exact with images too, and with video if they take it.
-WITH_IMAGES = frozenset({"gemma3", "gemma4", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"})
+WITH_IMAGES = frozenset(
+    {
+        "gemma3",
+        "gemma4",
+        "llava",
+        "qwen2_5_vl",
+        "qwen2_vl",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+    }
+)
 
 WITH_POSITION_TABLE = frozenset({"biogpt", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gptj", "opt"})
 WITH_POSITIONS_FROM_MASK = frozenset({"biogpt", "opt"})

@@ -14,7 +14,8 @@ from ringflash.checks import whole_number
 from ringflash.distributed.signatures import MessageTag
 from ringflash.integrations.hf import internals, samples
 from ringflash.integrations.hf.enabling import enable
-from ringflash.integrations.hf.modules import evaluating, transformer_in
+from ringflash.integrations.hf.mixers import mixers
+from ringflash.integrations.hf.modules import decoder_of, evaluating, transformer_in
 from ringflash.integrations.hf.patches import attention
 from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
@@ -28,8 +29,8 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     """Compare an enabled model, sharded over `ring`, with Transformers' eager attention on one device.
 
     The input is two documents of random tokens, striped over the ranks so that no rank has a
-    token's neighbours. Every rank calls it. It returns the larger of the outputs' mean relative error and
-    the loss's, and raises a ValueError if rounding cannot explain that.
+    token's neighbours, or in zigzag for a hybrid. Every rank calls it. It returns the larger of the
+    outputs' mean relative error and the loss's, and raises a ValueError if rounding cannot explain that.
     """
     core = transformer_in(model)
     if not attention.is_enabled(core):
@@ -39,7 +40,8 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0), device="cpu")
     documents = ids.tensor_split([tokens // 4])
     positions = torch.cat([torch.arange(len(document), device="cpu") for document in documents])
-    shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy="striped")
+    strategy = "zigzag" if mixers(decoder_of(core)) else "striped"
+    shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy=strategy)
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
     with evaluating(model), splitting(model, None):
         sharded = shard["layout"].restore(model(**inputs, **_without_routers(model))[0])[0]

@@ -35,13 +35,10 @@ def scan(
         return grid.unflatten(0, (-1, size)).transpose(1, 2)
 
     q, k = (unit_length(x.float()) if normalize else x for x in (q, k))
-    out, last = _scan_chunks(
-        chunked(q) * scale,
-        *map(chunked, (k, v, decay)),
-        None if beta is None else chunked(beta),
-        first,
-        counts,
+    chunks = ScanInputs(
+        chunked(q) * scale, chunked(k), chunked(v), chunked(decay), None if beta is None else chunked(beta)
     )
+    out, last = _scan_chunks(chunks, first, counts)
     return out.transpose(1, 2).flatten(0, 1)[None, slots].to(v.dtype), last
 
 
@@ -71,15 +68,8 @@ def _chunk_slots(offsets: Tensor, size: int) -> tuple[list[int], Tensor]:
     return counts.tolist(), shifts + torch.arange(len(shifts), device="cpu")
 
 
-def _scan_chunks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    decay: Tensor,
-    beta: Tensor | None,
-    first: Tensor | None,
-    counts: list[int],
-) -> tuple[Tensor, Tensor]:
+def _scan_chunks(chunks: ScanInputs, first: Tensor | None, counts: list[int]) -> tuple[Tensor, Tensor]:
+    q, k, v, decay, beta = chunks
     decayed = decay.cumsum(2)  # from the chunk's start up to each token, as a logarithm
     reads = None  # what each token's write loses for each unit of the chunk's first state
     if beta is not None:
@@ -90,12 +80,12 @@ def _scan_chunks(
     keys_at_end = (k * (decayed[:, :, -1:] - decayed).exp()).mT
     kept = decayed[:, :, -1, :, None].exp()
 
-    chunks = zip(v, [None] * len(v) if reads is None else reads, keys_at_end, kept, strict=True)
+    by_chunk = zip(v, [None] * len(v) if reads is None else reads, keys_at_end, kept, strict=True)
     zeros = [v.new_zeros(v.shape[1], k.shape[3], v.shape[3])] * len(counts)
     states, writes, last = [], [], []
     for state, count in zip(zeros if first is None else first, counts, strict=True):
         for _ in range(count):
-            values, read, keys, factor = next(chunks)
+            values, read, keys, factor = next(by_chunk)
             states.append(state)
             writes.append(values if read is None else values - read @ state)
             state = factor * state + keys @ writes[-1]

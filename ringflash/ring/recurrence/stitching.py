@@ -74,7 +74,8 @@ class Stitching:
             ends[runs.index] = kernel(ScanInputs(*map(runs.select, inputs)), runs.offsets, zeros)[1]
         if (runs := self._continuing).rows:
             identity = torch.eye(key_dim, device=ends.device).repeat(len(runs.rows), heads, 1, 1)
-            without_values = ScanInputs(*map(runs.select, inputs._replace(v=None)))._replace(v=reach)
+            q, k, decay, beta = map(runs.select, (inputs.q, inputs.k, inputs.decay, inputs.beta))
+            without_values = ScanInputs(q, k, reach, decay, beta)  # `reach` still holds zeros.
             reach, carries[runs.index] = kernel(without_values, runs.offsets, identity)
         return ends, reach, carries
 

@@ -53,6 +53,26 @@ FAMILIES = {
 }
 ALL = [*FAMILIES, "gemma3"]
 
+_MAMBA = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+}
+HYBRIDS = {
+    "qwen3_5_text": _LLAMA
+    | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+    },
+    "bamba": _LLAMA | _MAMBA | {"attn_layer_indices": [1]},
+    "lfm2": _LLAMA | {"full_attn_idxs": [1]},
+}
+
 
 def config_of(family="llama", **changes):
     if family == "gemma3":
@@ -62,7 +82,7 @@ def config_of(family="llama", **changes):
             vision_config=vision | {"image_size": 8, "patch_size": 4},
             mm_tokens_per_image=4,
         )
-    settings = copy.deepcopy(_COMMON | FAMILIES.get(family, _LLAMA) | changes)
+    settings = copy.deepcopy(_COMMON | (FAMILIES | HYBRIDS).get(family, _LLAMA) | changes)
     return transformers.AutoConfig.for_model(family, **settings)
 
 
@@ -72,8 +92,10 @@ def build(family="llama", device=DEVICE, kind="ForCausalLM", **changes):
     auto = getattr(transformers, f"AutoModel{kind}")
     model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # A long memory, so that a lost state shows.
+                parameter.uniform_(-5, -4)
+            elif parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     return model.to(device).train()
 

@@ -91,14 +91,11 @@ def on_meta(family, **changes):
     [
         ("bloom", {}, "ALiBi"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("jamba", {}, "recurrent"),
-        ("lfm2", {"full_attn_idxs": [1]}, "convolutions"),
+        ("jamba", {}, "recurrence of its JambaMambaMixer"),
         ("bert", {}, "BertSelfAttention is not causal"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "is not causal"),
         ("deepseek_v32", {}, "indexer"),
         ("opt", {"layerdrop": 0.1}, "skip different layers"),
-        ("qwen3_5_text", {}, "recurrent"),
-        ("qwen3_next", {}, "recurrent"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_by_name(family, changes, reason):

@@ -104,7 +104,7 @@ def refused(strategy, heads):
 
 def test_a_striped_layout_and_ranks_that_differ_are_refused():
     assert all("'striped' layout" in text for text in ranks.run(2, refused, "striped", [2, 2]))
-    assert all("rank 1 values=[4, 6]" in text for text in ranks.run(2, refused, "balanced", [2, 4]))
+    assert all("rank 1 passed values=[4, 6]" in text for text in ranks.run(2, refused, "balanced", [2, 4]))
 
 
 def bfloat16_error(rule):

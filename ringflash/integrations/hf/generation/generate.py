@@ -12,7 +12,8 @@ from ringflash.distributed.consistency import check_agreement
 from ringflash.distributed.signatures import signature_of
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.generation.ring_cache import RingCache
-from ringflash.integrations.hf.modules import by_name
+from ringflash.integrations.hf.mixers import mixers
+from ringflash.integrations.hf.modules import by_name, decoder_of
 from ringflash.integrations.hf.patches import attention
 from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
@@ -54,6 +55,11 @@ def _generate_across(
 
 
 def _check_across(ring: Ring, model: PreTrainedModel, kwargs: dict[str, Any]) -> None:
+    if found := mixers(decoder_of(model)):
+        raise ValueError(
+            f"{type(model).__name__} cannot generate across a ring: the ring's cache holds no state for its "
+            f"{type(found[0]).__name__} layers. Leave out ring, and it generates on one rank."
+        )
     settings = kwargs.get("generation_config")
     for name, allowed in _NOT_ACROSS_A_RING.items():
         if (value := kwargs.get(name, getattr(settings, name, None))) not in (None, allowed):
