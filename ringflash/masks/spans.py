@@ -40,9 +40,7 @@ class Spans:
         ours, theirs = lookup(self._handle).pairs, lookup(other._handle).pairs
         for a, b in product(ours, theirs):
             _check_disjoint(a, b)
-        union = object.__new__(Spans)
-        union.__setstate__(SpanSet(ours + theirs))
-        return union
+        return _of_pairs(ours + theirs)
 
     def __getstate__(self) -> SpanSet:
         return lookup(self._handle)
@@ -86,6 +84,17 @@ class Spans:
         start = (counts.cumsum(0) - counts).repeat_interleave(counts)
         own = torch.where(hi > prompt, start, prompt)
         return Spans(torch.zeros_like(hi), hi.clamp(max=prompt)) | Spans(own, hi.clamp(min=prompt))
+
+
+def union_of(bounds: Sequence[tuple[Tensor, Tensor]]) -> Spans:
+    """`Spans(lo, hi) | ...` of bounds that are known not to overlap: checking that takes quadratic time."""
+    return _of_pairs(tuple(_checked(lo, hi) for lo, hi in bounds))
+
+
+def _of_pairs(pairs: tuple[tuple[Tensor, Tensor], ...]) -> Spans:
+    spans = object.__new__(Spans)
+    spans.__setstate__(SpanSet(pairs))
+    return spans
 
 
 def _positions(tokens: int) -> Tensor:

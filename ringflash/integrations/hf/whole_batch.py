@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.configs import window_of
 from ringflash.integrations.hf.masks import ShardMask, document_positions
+from ringflash.integrations.hf.shared_prompts import SharedPromptMask, can_share_prompts
 from ringflash.ring import Ring
 from ringflash.ring.batch.packing import IMPLIED
-from ringflash.ring.batch.sharding import shard_uncounted
+from ringflash.ring.batch.sharding import shard_sharing_prompts, shard_uncounted
 
 LABELS = ("labels", "shift_labels")
 _READ_BY_THE_LOSS = (*LABELS, "num_items_in_batch", "logits_to_keep")
@@ -30,7 +31,12 @@ class BatchSplit:
     """
 
     def __init__(
-        self, ring: Ring, strategy: str, model: PreTrainedModel, arguments: Mapping[str, Any]
+        self,
+        ring: Ring,
+        strategy: str,
+        model: PreTrainedModel,
+        arguments: Mapping[str, Any],
+        share_prompts: bool = False,
     ) -> None:
         self.shape = _shape(arguments)
         self._positions = _positions(model, arguments, self.shape)
@@ -40,7 +46,10 @@ class BatchSplit:
         batch["position_ids"] = document_positions(self._positions)
         batch["index"] = torch.arange(self.shape.numel(), device="cpu").view(self.shape)
         window = window_of(model.config.get_text_config())
-        shard = shard_uncounted(ring, batch, strategy=strategy, window=window)
+        sharing = share_prompts and can_share_prompts(model, arguments)
+        shard = (shard_sharing_prompts if sharing else shard_uncounted)(
+            ring, batch, strategy=strategy, window=window
+        )
         self.layout, self._index, self._input_ids = shard["layout"], shard["index"], shard["input_ids"]
         self.targets = shard["shift_labels"] if any(batch[name] is not None for name in LABELS) else None
 
@@ -57,9 +66,10 @@ class BatchSplit:
         if whole.get("input_ids") is not None:
             shard["input_ids"] = self._input_ids
         positions = self._positions.expand(*self._positions.shape[:-2], *self.shape).flatten(-2)
+        mask = ShardMask if self.layout.shared is None else SharedPromptMask
         return shard | {
             "position_ids": positions[..., self._index.to(positions.device)].to(self._index.device),
-            "attention_mask": ShardMask(self.layout, self._largest_position()),
+            "attention_mask": mask(self.layout, self._largest_position()),
             "use_cache": False,
         }
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ringflash.distributed.signatures import MessageTag, checksum, differences, 
 from ringflash.distributed.transport import Communicator
 from ringflash.handles import lookup
 from ringflash.ring.batch.packing import IGNORED, Packed, pack
+from ringflash.ring.batch.shared_prompts import SharedPrompts, share_prompts
 from ringflash.ring.group import RingGroup
 from ringflash.ring.layout import Layout
 from ringflash.ring.partition import partition_tokens
@@ -29,18 +31,28 @@ class BatchLayout(Layout):
         documents: the lengths of the batch's documents.
         real_tokens: the batch's tokens. Any after them are padding, so that no rank is empty.
         largest_position: the largest of all ranks' position_ids.
+        shared: how prompts are shared, if they are. A prompt and its answers then count as one document.
     """
 
-    def __init__(self, ring: RingGroup, packed: Packed, options: Mapping[str, Any], **arguments: Any) -> None:
+    def __init__(
+        self,
+        ring: RingGroup,
+        packed: Packed,
+        options: Mapping[str, Any],
+        shared: SharedPrompts | None = None,
+        **arguments: Any,
+    ) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise TypeError(f"ring.shard has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
-        self.documents = packed.documents
+        self.documents, self.shared = packed.documents, shared
         self.real_tokens, self._kept = sum(packed.documents), packed.kept
         self.largest_position = int(packed.columns["position_ids"].max()) if self.real_tokens else 0
         strategy, causal, window = (_OPTIONS | dict(options)).values()
+        pieces, context = (shared.pieces, shared.context) if shared else (packed.documents, [])
         partition = partition_tokens(
-            self.real_tokens, ring.size, packed.documents, head_parallel=ring.head_parallel, **options
+            self.real_tokens, ring.size, pieces, head_parallel=ring.head_parallel, context=context, **options
         )
+        partition = replace(partition, documents=tuple(packed.documents))
         arguments |= {
             f"the batch's {name}": checksum(x)
             for name, x in packed.columns.items()
@@ -55,9 +67,18 @@ class BatchLayout(Layout):
             **arguments,
         )
 
+    @property
+    def copies(self) -> Tensor:
+        """How many of the batch's tokens each of this rank's stands for: 0 for padding, more in a prompt."""
+        if self.shared is None:
+            return (self.positions < self.real_tokens).long()
+        return self.shard(self.shared.places.bincount(minlength=self.tokens).to(self.positions.device), dim=0)
+
     def restore(self, x: Tensor) -> Tensor:
         """Gather (1, shard, ...) into the batch's own (rows, tokens, ...), with zeros for its padding."""
         whole = self.gather(x)[0, : self.real_tokens]
+        if self.shared is not None:
+            whole = whole[self.shared.places.to(x.device)]
         return whole.new_zeros(*self._kept.shape, *x.shape[2:]).index_put((self._kept.to(x.device),), whole)
 
 
@@ -87,6 +108,12 @@ class UnusedShards:
 def shard_uncounted(ring: RingGroup, batch: Batch, **options: Any) -> Shard:
     """A shard without `num_items_in_batch`. No other rank takes part."""
     return _shard(ring, pack(batch), options)
+
+
+def shard_sharing_prompts(ring: RingGroup, batch: Batch, **options: Any) -> Shard:
+    """The same, with shared prompts stored once. Attention must then use the mask of `layout.shared`."""
+    packed, shared = share_prompts(pack(batch))
+    return _shard(ring, packed, options, shared=shared)
 
 
 def shard_counted(

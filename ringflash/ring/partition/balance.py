@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 from ringflash.masks.spec import MaskSpec
@@ -43,11 +43,12 @@ class Segment:
         return [(start, self.start), (self.stop, stop)]
 
 
-def _segments(start: int, length: int, mask: MaskSpec) -> Iterator[Segment]:
-    """A document, split where the window meets its ends."""
+def _segments(start: int, length: int, context: int, mask: MaskSpec) -> Iterator[Segment]:
+    """A document, split where the window meets its ends. It continues `context` tokens that lie elsewhere."""
+    start, length = start - context, length + context
     reach = min(mask.window or length, length)
     bends = {0, reach, length} if mask.causal else {0, reach, length - reach, length}
-    for a, b in pairwise(sorted(bends)):
+    for a, b in pairwise(sorted({max(bend, context) for bend in bends})):
         first, last = (
             (i + 1 if mask.causal else min(i + reach, length)) - max(i + 1 - reach, 0) for i in (a, b - 1)
         )
@@ -58,6 +59,7 @@ class _Document(NamedTuple):
     length: int
     work: float
     start: int
+    context: int
 
 
 @dataclass(slots=True)
@@ -74,11 +76,18 @@ class _RankLoad:
         self.work += work
 
 
-def balanced(tokens: int, ranks: int, lengths: Sequence[int], mask: MaskSpec) -> Partition:
-    """Partition documents of these lengths, and the padding after them, for `mask`'s causality and window."""
+def balanced(
+    tokens: int, ranks: int, lengths: Sequence[int], mask: MaskSpec, context: Sequence[int] = ()
+) -> Partition:
+    """Partition documents of these lengths, and the padding after them, for `mask`'s causality and window.
+
+    With `context`, each document is an answer that also sees so many tokens of a prompt.
+    """
     documents = [
-        _Document(length, sum(len(s) * s.density for s in _segments(start, length, mask)), start)
-        for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False)
+        _Document(length, sum(len(s) * s.density for s in _segments(start, length, seen, mask)), start, seen)
+        for start, length, seen in zip(
+            accumulate(lengths, initial=0), lengths, context or repeat(0), strict=False
+        )
         if length
     ]
     documents.sort(key=lambda document: -document.length)
@@ -92,7 +101,8 @@ def balanced(tokens: int, ranks: int, lengths: Sequence[int], mask: MaskSpec) ->
         )
         short = [d for d in documents if d.length <= longest and d.work <= heaviest]
         placed = _place_whole(short, loads, room=math.floor(tokens / ranks * (1 + TOKEN_SLACK)))
-        pool = [s for d in documents if d.start not in placed for s in _segments(d.start, d.length, mask)]
+        cut = [d for d in documents if d.start not in placed]
+        pool = [s for d in cut for s in _segments(d.start, d.length, d.context, mask)]
         _mix([*pool, Segment(sum(lengths), tokens, 0.0, sloped=False)], loads)
         if min(load.tokens for load in loads) >= math.floor(tokens / ranks * (1 - TOKEN_SLACK)):
             attempts.append(loads)
@@ -116,7 +126,7 @@ def _place_whole(documents: Sequence[_Document], loads: Sequence[_RankLoad], roo
     by_need: list[tuple[float, int]] = []  # the ranks that have room for the current document
     by_tokens = [(0, rank) for rank in range(len(loads))]  # the others
     placed = set()
-    for length, work, start in documents:
+    for length, work, start, _ in documents:
         while by_tokens and by_tokens[0][0] + length <= even_tokens:
             tokens, rank = heapq.heappop(by_tokens)
             heapq.heappush(by_need, ((loads[rank].work - even_work) / (even_tokens - tokens), rank))

@@ -1,10 +1,15 @@
-"""The work of attention: unmasked (query, key) pairs, counted in closed form for causality and a window."""
+"""The work of attention: unmasked (query, key) pairs, in closed form for causality and a window."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ringflash.masks.spec import MaskSpec
+from ringflash.masks.spec import MaskPart, MaskSpec
 from ringflash.ring.partition.partition import Partition, Ranges
+
+_SAMPLES = 32  # queries of each owner
 
 
 def pairs_by_owner(partition: Partition, mask: MaskSpec) -> list[int]:
@@ -24,6 +29,19 @@ def pairs_between(partition: Partition, mask: MaskSpec) -> Tensor:
     return owners.new_zeros(partition.size, partition.size).index_put_(
         (owners[a], owners[b]), pairs, accumulate=True
     )
+
+
+def sampled_pairs_between(partition: Partition, parts: Sequence[MaskPart]) -> Tensor:
+    """An estimate of `pairs_between` for any mask, from evenly spaced queries."""
+    stride = math.ceil(partition.tokens / (_SAMPLES * partition.size)) or 1
+    queries = torch.arange(stride // 2, partition.tokens, stride, device="cpu")
+    receivers = partition.owners[torch.searchsorted(partition.chunks.stops, queries, right=True)]
+    spans = torch.cat([torch.stack([part.lo[:, queries], part.hi[:, queries]], 1) for part in parts])
+    seen = [
+        partition.owned_by(owner).count_below(spans).diff(dim=1).sum(0)[0] for owner in range(partition.size)
+    ]
+    pairs = receivers.new_zeros(partition.size, partition.size)
+    return pairs.index_add_(0, receivers, torch.stack(seen, 1)) * stride
 
 
 def _pairs(queries: Ranges, keys: Ranges, mask: MaskSpec) -> Tensor:

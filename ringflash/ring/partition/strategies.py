@@ -1,6 +1,6 @@
 """The strategies of `Ring.layout`, and the checks on its arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,8 +42,9 @@ def partition_tokens(
     causal: bool = True,
     window: int | None = None,
     head_parallel: int = 1,
+    context: Sequence[int] = (),
 ) -> Partition:
-    """Check `Ring.layout`'s arguments, and partition the tokens among `ranks` ranks."""
+    """Check `Ring.layout`'s arguments, and partition the tokens among `ranks`. `context` is `balanced`'s."""
     tokens, size = whole_number("tokens", tokens), ranks // head_parallel
     if tokens > MOST_TOKENS:
         raise ValueError(f"tokens must be at most {MOST_TOKENS:,}, not {tokens:,}.")
@@ -55,7 +56,7 @@ def partition_tokens(
     if size == 1:
         partition = contiguous(tokens, 1)
     elif strategy == "balanced":
-        partition = balanced(tokens, size, (tokens,) if lengths is None else lengths, mask)
+        partition = balanced(tokens, size, (tokens,) if lengths is None else lengths, mask, context)
     else:
         partition = FIXED[strategy](tokens, size)
     return replace(partition, documents=lengths, head_parallel=head_parallel)

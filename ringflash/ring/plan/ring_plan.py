@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens
-from ringflash.ring.partition.cost import pairs_between
+from ringflash.ring.partition.cost import pairs_between, sampled_pairs_between
 from ringflash.ring.partition.partition import Partition, integers
 from ringflash.ring.plan.comm_schedule import CommSchedule
 
@@ -55,8 +55,7 @@ class RingPlan:
         if partition.documents is not None:
             mask = mask._replace(documents=(partition.documents,))
         parts = mask.parts(partition.tokens, partition.tokens)
-        countable = mask.spans is None and len(partition.owners) <= _MOST_CHUNKS
-        self._schedule = CommSchedule(partition, parts, pairs_between(partition, mask) if countable else None)
+        self._schedule = CommSchedule(partition, parts, _work(partition, mask, parts))
         self._owner, self._member = divmod(rank, partition.head_parallel)
         self._own = self._schedule.owned[self._owner].numbers()
         self._parts = [_of_queries(part, self._own) for part in parts]
@@ -127,6 +126,12 @@ class RingPlan:
             return live_tokens(parts, self.partition.tokens).on(self._device, self._own)
         real = self._own[None] < sum(self.partition.document_lengths)
         return LiveTokens(real, real).on(self._device)
+
+
+def _work(partition: Partition, mask: MaskSpec, parts: Sequence[MaskPart]) -> Tensor | None:
+    if len(partition.owners) > _MOST_CHUNKS:
+        return None
+    return pairs_between(partition, mask) if mask.spans is None else sampled_pairs_between(partition, parts)
 
 
 def _where(numbers: Tensor, number: int) -> list[int]:

@@ -38,6 +38,7 @@ class _ShardRequest:
     """Asks the backbone to return this rank's tokens, and gets from it how it split the batch."""
 
     labels: dict[str, Any]
+    share_prompts: bool = False
     split: BatchSplit | None = None
 
 
@@ -77,11 +78,16 @@ def splitting(model: nn.Module, ring: Ring | None) -> Iterator[None]:
         settings.ring = earlier
 
 
-def decode(run: Forward, model: PreTrainedModel, arguments: dict[str, Any]) -> Decoded:
-    """Call `run`, which returns the backbone's outputs, for a local batch, a shard or a whole batch."""
+def decode(
+    run: Forward, model: PreTrainedModel, arguments: dict[str, Any], share_prompts: bool = False
+) -> Decoded:
+    """Call `run`, which returns the backbone's outputs, for a local batch, a shard or a whole batch.
+
+    With `share_prompts`, a token may stand for several of a whole batch's: see `BatchLayout.copies`.
+    """
     inputs = {name: x for name, x in arguments.items() if name not in (*LABELS, "num_items_in_batch")}
     if is_whole(model, arguments):
-        with _keeping_shard(model, {name: arguments.get(name) for name in LABELS}) as request:
+        with _keeping_shard(model, {name: arguments.get(name) for name in LABELS}, share_prompts) as request:
             outputs = run(**inputs)
         assert request.split is not None
         return Decoded(outputs, request.split.targets, request.split.layout, whole=True)
@@ -158,9 +164,11 @@ def _settings(model: PreTrainedModel) -> _Settings:
 
 
 @contextmanager
-def _keeping_shard(model: PreTrainedModel, labels: dict[str, Any]) -> Iterator[_ShardRequest]:
+def _keeping_shard(
+    model: PreTrainedModel, labels: dict[str, Any], share_prompts: bool = False
+) -> Iterator[_ShardRequest]:
     settings = _settings(model)
-    settings.request = _ShardRequest(labels)
+    settings.request = _ShardRequest(labels, share_prompts)
     try:
         yield settings.request
     finally:
@@ -196,7 +204,8 @@ def _split(backbone: PreTrainedModel, arguments: dict[str, Any]) -> BatchSplit:
     settings = _settings(backbone)
     assert settings.ring is not None
     warn_of_unused(backbone, arguments)
-    return BatchSplit(settings.ring, settings.strategy, backbone, arguments)
+    share_prompts = settings.request is not None and settings.request.share_prompts
+    return BatchSplit(settings.ring, settings.strategy, backbone, arguments, share_prompts)
 
 
 def _classifier_forward(model: PreTrainedModel, stock: Forward, *args: Any, **kwargs: Any) -> Any:

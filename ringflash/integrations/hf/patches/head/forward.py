@@ -49,7 +49,7 @@ def token_weights(decoded: backbone.Decoded, arguments: dict[str, Any]) -> Tenso
     """How often each of this rank's tokens counts in the experts' loss, or None for once."""
     if decoded.layout is None:
         return arguments.get("attention_mask")
-    return decoded.layout.positions < decoded.layout.real_tokens
+    return decoded.layout.copies
 
 
 def _forward(settings: _Settings, model: PreTrainedModel, stock: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -97,19 +97,21 @@ def _for_stock_on_a_shard(
     return arguments | {"labels": targets, "num_items_in_batch": count}
 
 
-def _decode(model: PreTrainedModel, head: ModelHead, arguments: dict[str, Any]) -> backbone.Decoded:
+def _decode(
+    model: PreTrainedModel, head: ModelHead, arguments: dict[str, Any], share_prompts: bool = False
+) -> backbone.Decoded:
     inputs = dict(arguments)
     if isinstance(keep := inputs.pop("logits_to_keep", None), Tensor) or keep:
         raise ValueError("With labels there are no logits to keep. Leave out logits_to_keep or the labels.")
     inputs |= {"use_cache": bool(inputs.get("use_cache")), "return_dict": True}
-    return backbone.decode(head.run_backbone, model, inputs)
+    return backbone.decode(head.run_backbone, model, inputs, share_prompts)
 
 
 def _scores(
     model: PreTrainedModel, stock: Forward, arguments: dict[str, Any], request: ScoreRequest
 ) -> Tensor:
     head = _head(model, stock, arguments)
-    outputs, targets, layout, _ = _decode(model, head, arguments)
+    outputs, targets, layout, _ = _decode(model, head, arguments, share_prompts=True)
     assert targets is not None and layout is not None
     return layout.restore(
         head.scores(outputs.last_hidden_state, targets, request.temperature, request.entropy)
