@@ -32,7 +32,7 @@ class Options(ReportOptions):
     """The ring's ranks. Each is timed in turn on one device, without transfers."""
     strategy: Literal["balanced", "contiguous", "zigzag"] = "balanced"
     """How tokens are partitioned among ranks."""
-    seconds: float = 0.05
+    seconds: float = 0.1
     """How long each entrant runs in each of three rounds."""
 
     def __post_init__(self) -> None:

@@ -18,11 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 from ringflash.distributed.consistency import in_same_call
 from ringflash.distributed.signatures import CallSignature, MessageTag
 from ringflash.kernels.recurrent.contract import Offsets, ScanInputs
-from ringflash.ring.partition.partition import integers
+from ringflash.ring.partition.partition import Ranges, integers
 from ringflash.ring.recurrence.runs import Runs
 from ringflash.ring.recurrence.transfer import Addresses, RowTransfer
 
@@ -30,26 +31,39 @@ Kernel = Callable[[ScanInputs, Offsets, Tensor | None], tuple[Tensor, Tensor]]  
 
 
 class Stitching:
-    """Made once for a layout, and shared by all layers. Only the runs of cut documents have a summary."""
+    """Made once for a layout, and shared by all layers.
+
+    Each run of a cut document has a summary, (heads, key_dim, value_dim + key_dim): `end`, and then `carry`.
+    """
 
     def __init__(self, runs: Runs) -> None:
-        self._offsets = Offsets.of(runs.lengths[runs.own] if len(runs.own) else integers([0]), runs.device)
+        own, device = runs.own, runs.device
+        self._offsets = Offsets.of(runs.lengths[own] if len(own) else integers([0]), device)
         self._is_needed = runs.cuts_a_document
         is_cut = (runs.before + runs.after) > 0
         summaries = Addresses(runs.homes.ranks, _count_earlier_on_rank(runs.homes.ranks, is_cut))
-        self._cut = is_cut[runs.own].nonzero()[:, 0].to(runs.device)  # among the rank's own runs
-        self._continued = _Selection(runs, runs.after > 0, summaries)
-        self._continuing = _Selection(runs, runs.before > 0, summaries)
+        self._cut = is_cut[own].nonzero()[:, 0].to(device)  # among the rank's own runs
         self._forward = _PrefixScan(runs, summaries, backward=False)
         self._backward = _PrefixScan(runs, summaries, backward=True)
+
+        # One call of the kernel takes the runs that need `end`, and then those that need `reach` and `carry`.
+        continued, continuing = own[runs.after[own] > 0], own[runs.before[own] > 0]
+        both = torch.cat([continued, continuing])
+        first_rows, lengths = runs.homes.rows[both], runs.lengths[both]
+        self._summarised_rows = Ranges(first_rows, first_rows + lengths).numbers().to(device)
+        self._summarised_offsets = Offsets.of(lengths, device)
+        self._ends, self._carries = (summaries.rows[x].to(device) for x in (continued, continuing))
+        columns = summaries.rows, runs.homes.rows, runs.lengths
+        self._continuing = list(zip(*(x[continuing].tolist() for x in columns), strict=True))
 
     def scan(self, kernel: Kernel, inputs: ScanInputs, signature: CallSignature) -> Tensor:
         """The output for this rank's tokens. Every rank must call it, and run backward if any does."""
         if not self._is_needed:
             return kernel(inputs, self._offsets, None)[0]
         with torch.no_grad():
-            ends, reach, carries = self._summaries(kernel, inputs)
-            first = self._for_all_runs(self._forward.run(ends, carries, signature))
+            summaries, reach = self._summarise(kernel, inputs)
+            carries = summaries[..., inputs.v.shape[3] :].clone()
+            first = self._for_all_runs(self._forward.run(summaries, signature))
         out, last = kernel(inputs, self._offsets, first)
         return _StateGradient.apply(out, last, reach, carries, self, signature)
 
@@ -57,27 +71,33 @@ class Stitching:
         self, dout: Tensor, reach: Tensor, carries: Tensor, signature: CallSignature
     ) -> Tensor:
         """The gradient of each run's last state, from the outputs of its document's later runs."""
-        dfirst = carries.new_zeros(*carries.shape[:3], dout.shape[3])
-        runs = self._continuing
-        for row, tokens, run_reach in zip(runs.rows, runs.tokens, reach[0].split(runs.lengths), strict=True):
-            dfirst[row] = _matmul_in_fp32(run_reach.permute(1, 2, 0), dout[0, tokens].transpose(0, 1))
-        return self._for_all_runs(self._backward.run(dfirst, carries.mT, signature))
+        value_dim, start = dout.shape[3], 0
+        summaries = pad(carries.mT, (value_dim, 0))
+        dout, reach = dout[0].transpose(0, 1), reach[0].permute(1, 2, 0)
+        for summary, first_row, length in self._continuing:
+            product = _matmul_in_fp32(reach.narrow(2, start, length), dout.narrow(1, first_row, length))
+            summaries[summary, :, :, :value_dim] = product
+            start += length
+        return self._for_all_runs(self._backward.run(summaries, signature))
 
-    def _summaries(self, kernel: Kernel, inputs: ScanInputs) -> tuple[Tensor, Tensor, Tensor]:
-        """`end` for the runs that are continued, and `reach` and `carry` for those that continue one."""
-        heads, key_dim = inputs.v.shape[2], inputs.k.shape[3]
-        ends = inputs.v.new_zeros(len(self._cut), heads, key_dim, inputs.v.shape[3], dtype=torch.float32)
-        carries = ends.new_zeros(len(ends), heads, key_dim, key_dim)
-        reach = inputs.v.new_zeros(1, sum(self._continuing.lengths), heads, key_dim)
-        if (runs := self._continued).rows:
-            zeros = ends.new_zeros(len(runs.rows), *ends.shape[1:])
-            ends[runs.index] = kernel(ScanInputs(*map(runs.select, inputs)), runs.offsets, zeros)[1]
-        if (runs := self._continuing).rows:
-            identity = torch.eye(key_dim, device=ends.device).repeat(len(runs.rows), heads, 1, 1)
-            q, k, decay, beta = map(runs.select, (inputs.q, inputs.k, inputs.decay, inputs.beta))
-            without_values = ScanInputs(q, k, reach, decay, beta)  # `reach` still holds zeros.
-            reach, carries[runs.index] = kernel(without_values, runs.offsets, identity)
-        return ends, reach, carries
+    def _summarise(self, kernel: Kernel, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+        """The cut runs' summaries, and `reach` for the tokens of the runs that continue a document."""
+        (heads, value_dim), key_dim = inputs.v.shape[2:], inputs.k.shape[3]
+        summaries = inputs.decay.new_zeros(len(self._cut), heads, key_dim, value_dim + key_dim)
+        if not len(summaries):
+            return summaries, inputs.v.new_empty(1, 0, heads, key_dim)
+        rows, offsets, continued = self._summarised_rows, self._summarised_offsets, len(self._ends)
+        with_values, width = int(offsets.host[continued]), max(key_dim, value_dim)
+        v = inputs.v.index_select(1, rows[:with_values])
+        v = pad(v, (0, width - value_dim, 0, 0, 0, len(rows) - with_values))
+        q, k, decay = (x.index_select(1, rows) for x in (inputs.q, inputs.k, inputs.decay))
+        beta = None if inputs.beta is None else inputs.beta.index_select(1, rows)
+        first = summaries.new_zeros(len(offsets.host) - 1, heads, key_dim, width)
+        first[continued:].diagonal(dim1=2, dim2=3).fill_(1)
+        out, last = kernel(ScanInputs(q, k, v, decay, beta), offsets, first)
+        summaries[..., :value_dim].index_copy_(0, self._ends, last[:continued, :, :, :value_dim])
+        summaries[..., value_dim:].index_copy_(0, self._carries, last[continued:, :, :, :key_dim])
+        return summaries, out[:, with_values:, :, :key_dim].clone()
 
     def _for_all_runs(self, states: Tensor) -> Tensor:
         """From a state for each cut run to one for each of the rank's runs, with zeros for the others."""
@@ -123,41 +143,20 @@ class _PrefixScan:
         self._comm = runs.comm
         self._purpose = f"pass on recurrent states in the {'backward' if backward else 'forward'} pass"
 
-    def run(self, ends: Tensor, carries: Tensor, signature: CallSignature) -> Tensor:
-        value_dim, tag = ends.shape[3], MessageTag.of(self._purpose, signature)
-        summaries = torch.cat([ends, carries], 3)
-        with in_same_call(self._comm, ends.device, f"begin to {self._purpose}", signature):
+    def run(self, summaries: Tensor, signature: CallSignature) -> Tensor:
+        """Each run's state. It overwrites `summaries`."""
+        value_dim, tag = summaries.shape[3] - summaries.shape[2], MessageTag.of(self._purpose, signature)
+        with in_same_call(self._comm, summaries.device, f"begin to {self._purpose}", signature):
             for transfer in self._rounds:
-                earlier, own = transfer.fetch(summaries, tag), summaries[transfer.rows]
-                both = own[..., value_dim:] @ earlier
-                both[..., :value_dim] += own[..., :value_dim]
-                summaries[transfer.rows] = both
-            states = self._last_round.fetch(summaries[..., :value_dim], tag)
-        return torch.zeros_like(ends).index_copy_(0, self._last_round.rows, states)
-
-
-class _Selection:
-    """Some of this rank's cut runs, as a varlen row of their own.
-
-    Attributes:
-        tokens: each one's rows in the shard.
-        rows, index: each one's place among the rank's summaries, on the host and on the device.
-    """
-
-    def __init__(self, runs: Runs, chosen: Tensor, summaries: Addresses) -> None:
-        numbers = runs.own[chosen[runs.own]]
-        self.lengths, starts = runs.lengths[numbers].tolist(), runs.homes.rows[numbers].tolist()
-        self.tokens = [slice(start, start + n) for start, n in zip(starts, self.lengths, strict=True)]
-        self.rows, self.index = summaries.rows[numbers].tolist(), summaries.rows[numbers].to(runs.device)
-        self.offsets = Offsets.of(runs.lengths[numbers], runs.device)
-
-    def select(self, x: Any) -> Any:
-        """These runs' tokens of `x`, which may be None. Neighbouring runs need no copy."""
-        if x is None:
-            return None
-        together = x[:, self.tokens[0].start : self.tokens[-1].stop]
-        is_exact = together.shape[1] == sum(self.lengths)
-        return together if is_exact else torch.cat([x[:, tokens] for tokens in self.tokens], 1)
+                earlier = transfer.fetch(summaries, tag)
+                if len(earlier):
+                    end, carry = summaries.index_select(0, transfer.rows).tensor_split([value_dim], 3)
+                    both = carry @ earlier
+                    both[..., :value_dim].add_(end)
+                    summaries.index_copy_(0, transfer.rows, both)
+            ends = summaries[..., :value_dim]
+            states = self._last_round.fetch(ends, tag)
+        return ends.new_zeros(ends.shape).index_copy_(0, self._last_round.rows, states)
 
 
 def _count_earlier_on_rank(ranks: Tensor, counted: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`RowTransfer`: some rows of one rank's tensor are copied to other ranks."""
 
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import torch
@@ -30,17 +31,25 @@ class RowTransfer:
         self, comm: Communicator, sources: Addresses, targets: Addresses, device: torch.device
     ) -> None:
         self._comm = comm
-        self._sent, self._sent_counts = self._by_peer(sources, targets.ranks, device)
-        self.rows, self._received_counts = self._by_peer(targets, sources.ranks, device)
+        self._sent_rows, self._sends = self._by_peer(sources, targets.ranks, device)
+        self.rows, self._receives = self._by_peer(targets, sources.ranks, device)
 
     def fetch(self, x: Tensor, tag: MessageTag) -> Tensor:
         """Send our sources' rows of `x`, and return the values for our targets."""
-        values = x.new_empty(len(self.rows), *x.shape[1:])
-        sends = x.index_select(0, self._sent).split(self._sent_counts)
-        self._comm.all_to_all(sends, values.split(self._received_counts), tag)
+        sent, values = x.index_select(0, self._sent_rows), x.new_empty(len(self.rows), *x.shape[1:])
+        sends = {peer: sent[rows] for peer, rows in self._sends.items()}
+        receives = {peer: values[rows] for peer, rows in self._receives.items()}
+        if self._comm.rank in sends:
+            receives.pop(self._comm.rank).copy_(sends.pop(self._comm.rank))
+        self._comm.exchange(list(sends.items()), list(receives.items()), tag)()
         return values
 
-    def _by_peer(self, ours: Addresses, peers: Tensor, device: torch.device) -> tuple[Tensor, list[int]]:
+    def _by_peer(
+        self, ours: Addresses, peers: Tensor, device: torch.device
+    ) -> tuple[Tensor, dict[int, slice]]:
+        """This rank's rows among `ours`, sorted by the rank at the other end; and which are whose."""
         here = ours.ranks == self._comm.rank
         peers, order = peers[here].sort(stable=True)
-        return ours.rows[here][order].to(device), peers.bincount(minlength=self._comm.size).tolist()
+        peers, counts = peers.unique_consecutive(return_counts=True)
+        bounds = starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))
+        return ours.rows[here][order].to(device), dict(zip(peers.tolist(), bounds, strict=True))
