@@ -80,7 +80,7 @@ def attention(
         scale=q.shape[3] ** -0.5 if scale is None else real_number("scale", scale),
         softcap=checked_softcap(softcap),
         dropout=dropout,
-        seed_is_drawn=seed is None,
+        seed_is_random=seed is None,
         fp8=is_fp8(precision),
         deterministic=flag("deterministic", deterministic),
         backend=checked_backend(backend),

@@ -38,14 +38,14 @@ class Call(NamedTuple):
     slopes: Tensor | None
     seed: Tensor | None
     documents: Tensor | None  # (1 or batch, documents), on the CPU
-    layout: Tensor | None  # a handle
-    spans: Tensor | None  # a handle
+    layout: Tensor | None  # a handle of the layout's `PlanCache`
+    spans: Tensor | None  # a handle of a `SpanSet`
     causal: bool
     window: int | None
     scale: float
     softcap: float | None
     dropout: float
-    seed_is_drawn: bool
+    seed_is_random: bool
     fp8: bool
     deterministic: bool
     backend: str | None
@@ -70,9 +70,9 @@ class Call(NamedTuple):
         backend = choose_backend(self.q, self.v, self.backend, self.fp8)
         if self.layout is None:
             return local_attention(mask, self.q, self.k), params, backend
-        chosen = params._replace(seed=None) if self.seed_is_drawn else params  # what ranks must agree on
+        compared = params._replace(seed=None) if self.seed_is_random else params
         plans: PlanCache = lookup(self.layout)
-        ring = RingAttention(plans.comm, *plans.get(mask, self.q, self.k, self.v, chosen))
+        ring = RingAttention(plans.comm, *plans.get(mask, self.q, self.k, self.v, compared))
         return ring if plans.partition.head_parallel == 1 else UlyssesAttention(ring), params, backend
 
 
@@ -80,7 +80,7 @@ _SEED = Call._fields.index("seed")
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? documents, "
     "Tensor? layout, Tensor? spans, bool causal, SymInt? window, float scale, float? softcap, "
-    "float dropout, bool seed_is_drawn, bool fp8, bool deterministic, str? backend"
+    "float dropout, bool seed_is_random, bool fp8, bool deterministic, str? backend"
 )
 
 ForwardPass = Callable[[Call], list[Tensor]]
@@ -123,7 +123,7 @@ def _forward_pass(call: Call) -> list[Tensor]:
         with timing.timed(timing.FORWARD, (call, attention, backend)):
             if call.seed is None:
                 return list(attention.forward(call.q, call.k, call.v, params, backend))
-            seed = attention.shared_seed(call.seed) if call.seed_is_drawn else call.seed
+            seed = attention.shared_seed(call.seed) if call.seed_is_random else call.seed
             result = attention.forward(call.q, call.k, call.v, params._replace(seed=seed), backend)
             return [*result, seed.clone()]
 
@@ -150,7 +150,7 @@ def _backward_pass(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*output[:2], *inputs[:_SEED], *output[2:])
-    ctx.rest = inputs[_SEED + 1 :]  # A saved-tensor hook could copy a handle, and lose its object.
+    ctx.rest = inputs[_SEED + 1 :]  # Not saved: a hook's copy of a handle would not keep its object alive.
     ctx.set_materialize_grads(False)
 
 

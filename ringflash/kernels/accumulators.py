@@ -40,8 +40,8 @@ def encode_kv(k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Te
 class ForwardAccumulator:
     """Merges KV blocks into one (m, l, O) state. The result is rounded once.
 
-    With `early`, the tiles of `contract.Early`, each block must have one mask, without holes, and one must be
-    the `last`.
+    `early` marks the tiles of queries that see only the first block, and finish there. If it is given, each
+    `add_block` needs a single mask with no `blind_queries`, and the final one needs `last=True`.
     """
 
     def __init__(
@@ -73,8 +73,8 @@ class ForwardAccumulator:
             return
         for mask in masks:
             keys = _keys(k, v, mask, self._params, positions)
-            if mask.holes is not None:
-                self._add_block_with_holes(keys, mask.holes[:, None])
+            if mask.blind_queries is not None:
+                self._add_block_with_blind_queries(keys, mask.blind_queries[:, None])
             elif last and mask is masks[-1]:
                 self._backend.forward(self._queries, keys, self._params, self._state, self._result)
                 self._finished = True
@@ -92,12 +92,12 @@ class ForwardAccumulator:
         self._state = self._state or eager.clear(eager.new_state(self._result))
         return self._state
 
-    def _add_block_with_holes(self, keys: Keys, holes: Tensor) -> None:
-        """The rows that are holes get a huge maximum for this block, so all their new weights are 0."""
+    def _add_block_with_blind_queries(self, keys: Keys, blind: Tensor) -> None:
+        """Blind queries get m = +1e30 for this block, so that all their weights exp(s - m) are 0."""
         state = self._started()
-        lifted = state._replace(m=state.m.masked_fill(holes, -LOWEST))
+        lifted = state._replace(m=state.m.masked_fill(blind, -LOWEST))
         self._backend.forward(self._queries, keys, self._params, lifted, lifted)
-        torch.where(holes, state.m, lifted.m, out=state.m)
+        torch.where(blind, state.m, lifted.m, out=state.m)
 
 
 class BackwardAccumulator:
@@ -137,9 +137,11 @@ class BackwardAccumulator:
             v = _fp8().dequantize(v, dv.shape[3], self._queries.dtype, False)
         for mask in masks:
             stats = self._stats
-            if mask.holes is not None:
+            if mask.blind_queries is not None:
                 stats = stats.clone()
-                stats[:, :, 0, : mask.holes.shape[1]].masked_fill_(mask.holes[:, None], math.inf)
+                stats[:, :, 0, : mask.blind_queries.shape[1]].masked_fill_(
+                    mask.blind_queries[:, None], math.inf
+                )
             keys, sums = _keys(k, v, mask, self._params, positions), Gradients(self._dq, dk, dv)
             self._backend.backward(self._queries, keys, self._params, self._dout, stats, sums)
 

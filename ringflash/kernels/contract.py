@@ -1,7 +1,7 @@
 """What every back end is given and must do: one block of queries against one block of keys.
 
 Tensors are (batch, tokens, heads, dim) with any strides, and never empty. Inside the kernels,
-scores, maxima and log-sum-exps are in units of log 2.
+scores, maxima and log-sum-exps are in base 2: multiplied by log2(e).
 """
 
 import math
@@ -14,12 +14,12 @@ from ringflash.masks.spec import BlockMask
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LOG2_E = math.log2(math.e)
-LOWEST = -1e30  # the maximum of no scores: finite, so that a row without keys gives no NaN
-LARGEST_TILE = 128  # positions, codes and stats are padded so that kernels can read whole tiles
+LOWEST = -1e30  # the maximum of no scores: finite, so that a query without keys gives no NaN
+LARGEST_TILE = 128  # Positions, dropout's codes and stats are padded so that kernels can read whole tiles
 
 
 class AttentionParams(NamedTuple):
-    """How a call turns q . k into weights. The fields apply in this order."""
+    """How a call turns q . k into weights. Scale, softcap, ALiBi, sinks and dropout apply in that order."""
 
     scale: float
     softcap: float | None = None
@@ -46,7 +46,7 @@ class Queries(NamedTuple):
     q: Tensor
     dtype: torch.dtype  # of the result
     positions: Tensor | None  # fp32 (padded queries,), for ALiBi
-    codes: Tensor | None  # int32 (batch, heads, padded queries), for dropout
+    codes: Tensor | None  # int32 (batch, heads, padded queries): random numbers; see `common/dropout.py`
     early: "Early | None" = None
 
 
@@ -68,7 +68,7 @@ class State(NamedTuple):
 
 class Result(NamedTuple):
     out: Tensor  # (batch, queries, heads, dim), contiguous
-    lse: Tensor  # fp32 (batch, heads, queries), natural
+    lse: Tensor  # fp32 (batch, heads, queries), a natural logarithm
 
 
 class Early(NamedTuple):
@@ -105,9 +105,9 @@ class Backend(Protocol):
         """Merge the keys into `before` (None: no keys yet). `after` is that same state, or the result."""
 
     def row_stats(self, result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
-        """fp32 (batch, heads, 2, padded queries): lse, then rowsum(dout * out) - dlse.
+        """fp32 (batch, heads, 2, padded queries): lse in base 2, then rowsum(dout * out) - dlse.
 
-        Where a row has no keys or does not exist, its lse is +inf, which makes its weights 0.
+        Where a query has no keys or does not exist, its lse is +inf, which makes its weights 0.
         """
 
     def backward(
@@ -137,8 +137,8 @@ class InputGradients(NamedTuple):
 class Attention(Protocol):
     """A whole call. It gives a back end the keys: at once on one device, or block by block in a ring."""
 
-    def pairs(self, q: Tensor) -> int:
-        """The unmasked pairs that this process computes for `q`, over all rows and heads."""
+    def pair_count(self, q: Tensor) -> int:
+        """How many unmasked (query, key) pairs this process computes, over the whole batch and all heads."""
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         """The dropout seed to use, given the one that this process drew."""

@@ -11,7 +11,7 @@ from ringflash.masks.spec import MaskSpec, live_tokens, zero_padding
 
 
 class LocalAttention:
-    """A mask, made ready for one shape of call. It keeps the `Attention` contract."""
+    """Implements `Attention` on one device. Its mask is precomputed for one shape of call."""
 
     def __init__(self, mask: MaskSpec, batch: int, queries: int, keys: int, device: torch.device) -> None:
         mask.check(batch, queries, keys)
@@ -25,7 +25,7 @@ class LocalAttention:
         self._live = live_tokens(parts, keys).on(device)
         self._pairs = sum(int(part.lengths().sum()) * (batch // len(part.lo)) for part in parts if batch)
 
-    def pairs(self, q: Tensor) -> int:
+    def pair_count(self, q: Tensor) -> int:
         return self._pairs * q.shape[2]
 
     def shared_seed(self, seed: Tensor) -> Tensor:
@@ -34,9 +34,9 @@ class LocalAttention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
         q_positions, k_positions = _positions(q, k, params)
         q, k, v = self._live.zero_padding(q, k, v)
-        state = ForwardAccumulator(backend, q, v.shape[3], params, q_positions)
-        state.add_block(*encode_kv(k, v, params), self._masks, k_positions, last=True)
-        return state.result()
+        accumulator = ForwardAccumulator(backend, q, v.shape[3], params, q_positions)
+        accumulator.add_block(*encode_kv(k, v, params), self._masks, k_positions, last=True)
+        return accumulator.result()
 
     def backward(
         self,
@@ -51,12 +51,12 @@ class LocalAttention:
     ) -> InputGradients:
         q_positions, k_positions = _positions(q, k, params)
         q, dout = zero_padding(q, self._live.queries), zero_padding(dout, self._live.queries)
-        state = BackwardAccumulator(backend, q, result, dout, dlse, params, q_positions)
+        accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, q_positions)
         dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
         k, v = zero_padding(k, self._live.keys), zero_padding(v, self._live.keys)
-        state.add_block(*encode_kv(k, v, params), self._masks, k_positions, dk, dv)
+        accumulator.add_block(*encode_kv(k, v, params), self._masks, k_positions, dk, dv)
         dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)  # before dq, which lowers the peak memory
-        dq, dsinks = state.result()
+        dq, dsinks = accumulator.result()
         return InputGradients(dq, dk, dv, dsinks)
 
 
@@ -77,7 +77,7 @@ def _capturing(device: torch.device) -> bool:
 
 
 def _positions(q: Tensor, k: Tensor, params: AttentionParams) -> tuple[Tensor | None, Tensor | None]:
-    """The last query stands where the last key does."""
+    """Aligned at the bottom right, as in FlashAttention 2."""
     if not params.needs_positions:
         return None, None
     queries, keys = q.shape[1], k.shape[1]

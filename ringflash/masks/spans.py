@@ -1,4 +1,4 @@
-"""Spans: the public way to describe any mask as runs of keys."""
+"""Spans: the public way to describe any mask as a range of keys for each query."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ class SpanSet:
 class Spans:
     """A mask in which query `i` sees the keys `lo[i] <= j < hi[i]`.
 
-    `lo` and `hi` are integer tensors of shape (queries,) or (batch, queries). Leaving empty rows
-    aside, neither may ever decrease. `a | b` sees the keys of both, which must not overlap.
+    `lo` and `hi` are integer tensors of shape (queries,) or (batch, queries). Leaving aside queries
+    that see nothing, neither may ever decrease. `a | b` sees the keys of both, which must not overlap.
 
     Spans are copied and checked once. Make them outside compiled code, and give every layer the same
     object: what the kernels need is cached for it.

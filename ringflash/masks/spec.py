@@ -12,27 +12,27 @@ Documents = tuple[tuple[int, ...], ...]  # the documents' lengths: for all rows 
 
 
 class BlockMask(NamedTuple):
-    """Which keys of one block each query sees, as the kernels read it. `rows` is 1 or the batch size."""
+    """Which keys of one block each query sees, as the kernels read it. `batch` may be 1, for all."""
 
-    by_query: Tensor  # int32 (rows, 2, queries): lo and hi among the block's keys
-    by_key: Tensor  # int32 (rows, 2, keys): the same for the queries that see each key
-    holes: Tensor | None  # bool (rows, queries): see MaskPart
+    by_query: Tensor  # int32 (batch, 2, queries): lo and hi among the block's keys
+    by_key: Tensor  # int32 (batch, 2, keys): the same for the queries that see each key
+    blind_queries: Tensor | None  # bool (batch, queries): see MaskPart
 
 
 class MaskPart(NamedTuple):
     """One span a query, as int64 CPU tensors of shape (1 or batch, queries).
 
-    A query that sees nothing, between two whose spans overlap, would make a bound decrease. So it is given
-    the span of the query before it, and marked in `holes`; its result is then left out.
+    A query that sees nothing, between two whose spans overlap, would make a bound decrease. So it borrows
+    the span of the query before it, and is marked in `blind_queries`; its result is then discarded.
     """
 
     lo: Tensor
     hi: Tensor
-    holes: Tensor | None = None
+    blind_queries: Tensor | None = None
 
     def lengths(self) -> Tensor:
         """How many keys each query sees."""
-        return self.hi - self.lo if self.holes is None else (self.hi - self.lo) * ~self.holes
+        return self.hi - self.lo if self.blind_queries is None else (self.hi - self.lo) * ~self.blind_queries
 
     def block(self, queries: Tensor | None, keys: Tensor | int, device: torch.device) -> BlockMask:
         """The mask of some queries (default: all) against some keys (or all, given their number).
@@ -45,7 +45,9 @@ class MaskPart(NamedTuple):
             spans, keys = torch.searchsorted(keys.int().to(device), spans, out_int32=True), len(keys)
         each_key = torch.arange(keys, dtype=torch.int32, device=device).repeat(len(spans), 2, 1)
         by_key = torch.searchsorted(spans.flip(1), each_key, right=True, out_int32=True)
-        return BlockMask(spans, by_key, None if self.holes is None else self.holes[:, chosen].to(device))
+        return BlockMask(
+            spans, by_key, None if self.blind_queries is None else self.blind_queries[:, chosen].to(device)
+        )
 
 
 class MaskSpec(NamedTuple):
@@ -150,9 +152,9 @@ def _document_bounds(documents: Documents, tokens: int) -> tuple[Tensor, Tensor]
 
 
 def _in_order(lo: Tensor, hi: Tensor, keys: int) -> MaskPart:
-    """Give the empty rows bounds that do not decrease either."""
+    """Give the queries that see nothing bounds that do not decrease either."""
     live = lo < hi
     last_lo, last_hi = (lo * live).cummax(1).values, (hi * live).cummax(1).values
     next_lo = torch.where(live, lo, keys).flip(1).cummin(1).values.flip(1)
-    holes = ~live & (next_lo < last_hi)
-    return MaskPart(torch.where(live | holes, last_lo, last_hi), last_hi, holes if holes.any() else None)
+    blind = ~live & (next_lo < last_hi)
+    return MaskPart(torch.where(live | blind, last_lo, last_hi), last_hi, blind if blind.any() else None)

@@ -150,7 +150,7 @@ class Timeline:
         self._seconds: dict[tuple[str, torch.dtype], float] = {}
 
     def _count(self, call: Call, run: Attention, backend: Backend, backward: bool) -> Pass:
-        pairs, dim, value_dim = run.pairs(call.q), call.q.shape[3], call.v.shape[3]
+        pairs, dim, value_dim = run.pair_count(call.q), call.q.shape[3], call.v.shape[3]
         flops = 2 * pairs * (3 * dim + 2 * value_dim if backward else dim + value_dim)
         attention = Pass(backward, self._numbers[backward], flops, (backend.NAME, call.q.dtype))
         self._numbers[backward] += 1

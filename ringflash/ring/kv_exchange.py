@@ -1,7 +1,7 @@
 """The buffers and messages that bring KV blocks to the ranks that see them, and take their gradients home.
 
 Keys and values are (batch, tokens, heads, width), of any dtype. In a buffer, tokens come first, so that each
-peer's rows are one contiguous message. The buffers do not grow with the ring.
+peer's tokens are one contiguous message. The buffers do not grow with the ring.
 """
 
 from collections.abc import Sequence
@@ -27,22 +27,25 @@ class P2PBatch(NamedTuple):
 
 
 class KVPrefetcher:
-    """Fetches each step's block during the step before it, into two buffers in turn."""
+    """Lists the transfers that bring each step's block, into two buffers in turn. The loop starts them."""
 
     def __init__(self, plan: RingPlan, own: KVBlock) -> None:
         self._plan, self._own = plan, own
         self._send_buffer = _buffers(own, plan.most_sent)
         self._receive_buffers = [_buffers(own, plan.most_received) for _ in plan.steps[1:3]]
 
-    def fetch(self, number: int) -> P2PBatch:
+    def transfers_for(self, number: int) -> P2PBatch:
         """The transfers for this step: our keys to the ranks that use them in it, and our block to us."""
         if not self._plan.is_remote(number):
             return P2PBatch()
         step = self._plan.steps[number]
         sends = [
-            (part.peer, _contiguous_rows(x.transpose(0, 1), part.in_shard, buffer[part.in_buffer]))
+            (
+                peer_slice.peer,
+                _contiguous_rows(x.transpose(0, 1), peer_slice.in_shard, buffer[peer_slice.in_buffer]),
+            )
             for x, buffer in zip(self._own, self._send_buffer, strict=True)
-            for part in step.sends
+            for peer_slice in step.sends
         ]
         return P2PBatch(sends, _messages(self._receive_buffers[(number - 1) % 2], step.receives))
 
@@ -67,11 +70,12 @@ class GradReducer:
     def __init__(self, plan: RingPlan, k: Tensor, v: Tensor) -> None:
         self.totals = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
         self._plan = plan
+        # Gradients travel the other way, so they send what the keys received.
         self._send_buffer = _buffers(self.totals, plan.most_received)
         self._receive_buffer = _buffers(self.totals, plan.most_sent)
         self._unsent: list[Tensor] = []
 
-    def block(self, number: int) -> KVBlock:
+    def buffers_for(self, number: int) -> KVBlock:
         """Where the kernel is to add this step's dK and dV."""
         if not self._plan.is_remote(number):
             return self.totals
@@ -79,7 +83,7 @@ class GradReducer:
         dk, dv = self._unsent = [x.new_zeros(len(x), rows, *x.shape[2:]) for x in self.totals]
         return dk, dv
 
-    def send_home(self, number: int) -> P2PBatch:
+    def transfers_home(self, number: int) -> P2PBatch:
         """The transfers that take this step's gradients home: those that brought its block, reversed."""
         if not self._plan.is_remote(number):
             return P2PBatch()
@@ -93,20 +97,20 @@ class GradReducer:
 
     def add_received(self, number: int) -> None:
         """Add the gradients that other ranks computed for our keys in this step, in a fixed order."""
-        for part in self._plan.steps[number].sends if self._plan.is_remote(number) else ():
+        for peer_slice in self._plan.steps[number].sends if self._plan.is_remote(number) else ():
             for total, buffer in zip(self.totals, self._receive_buffer, strict=True):
-                if isinstance(part.in_shard, slice):
-                    total.transpose(0, 1)[part.in_shard].add_(buffer[part.in_buffer])
+                if isinstance(peer_slice.in_shard, slice):
+                    total.transpose(0, 1)[peer_slice.in_shard].add_(buffer[peer_slice.in_buffer])
                 else:
-                    total.transpose(0, 1).index_add_(0, part.in_shard, buffer[part.in_buffer])
+                    total.transpose(0, 1).index_add_(0, peer_slice.in_shard, buffer[peer_slice.in_buffer])
 
 
 def _buffers(like: KVBlock, rows: int) -> list[Tensor]:
     return [x.new_empty(rows, len(x), *x.shape[2:]) for x in like]
 
 
-def _messages(buffers: Sequence[Tensor], parts: Sequence[PeerSlice]) -> Messages:
-    return [(part.peer, x[part.in_buffer]) for x in buffers for part in parts]
+def _messages(buffers: Sequence[Tensor], peer_slices: Sequence[PeerSlice]) -> Messages:
+    return [(peer_slice.peer, x[peer_slice.in_buffer]) for x in buffers for peer_slice in peer_slices]
 
 
 def _copy_rows(x: Tensor, rows: slice | Tensor, out: Tensor) -> Tensor:

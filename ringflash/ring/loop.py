@@ -18,7 +18,7 @@ from ringflash.timing import timed
 
 
 class RingAttention(NamedTuple):
-    """A call on this rank's shard. It keeps the `Attention` contract."""
+    """A call on this rank's shard. It implements `Attention`."""
 
     comm: Communicator
     plan: RingPlan
@@ -29,12 +29,14 @@ class RingAttention(NamedTuple):
         plan = self.plan
         q, k, v = plan.live.zero_padding(q, k, v)
         kv = KVPrefetcher(plan, encode_kv(k, v, params))
-        state = ForwardAccumulator(backend, q, v.shape[3], params, plan.steps[0].positions, plan.early_tiles)
+        accumulator = ForwardAccumulator(
+            backend, q, v.shape[3], params, plan.steps[0].positions, plan.early_tiles
+        )
         with in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature):
             for n, step in enumerate(plan.steps):
-                with self._overlap(kv.fetch(n + 1), f"finish step {n} of the forward pass"):
-                    state.add_block(*kv.block(n), step.masks, step.positions, last=n == plan.last_block)
-        return state.result()
+                with self._overlap(kv.transfers_for(n + 1), f"finish step {n} of the forward pass"):
+                    accumulator.add_block(*kv.block(n), step.masks, step.positions, last=n == plan.last_block)
+        return accumulator.result()
 
     def backward(
         self,
@@ -52,17 +54,17 @@ class RingAttention(NamedTuple):
         q, k, v = plan.live.zero_padding(q, k, v)
         dout = zero_padding(dout, plan.live.queries)
         kv, dkv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, k, v)
-        state = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
+        accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
         with in_same_call(self.comm, q.device, "begin step 0 of the backward pass", self.signature):
             for n, step in enumerate(plan.backward_steps):
-                transfers = kv.fetch(n + 1).joined(dkv.send_home(n - 1))
+                transfers = kv.transfers_for(n + 1).joined(dkv.transfers_home(n - 1))
                 with self._overlap(transfers, f"finish step {n} of the backward pass"):
-                    state.add_block(*kv.block(n), step.masks, step.positions, *dkv.block(n))
+                    accumulator.add_block(*kv.block(n), step.masks, step.positions, *dkv.buffers_for(n))
                 dkv.add_received(n - 1)
-        dq, dsinks = state.result()
+        dq, dsinks = accumulator.result()
         return InputGradients(dq, dkv.totals[0], dkv.totals[1], dsinks)
 
-    def pairs(self, q: Tensor) -> int:
+    def pair_count(self, q: Tensor) -> int:
         return int(self.plan.pairs.expand(len(q)).sum()) * q.shape[2]
 
     def shared_seed(self, seed: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class RingAttention(NamedTuple):
 
     @contextmanager
     def _overlap(self, transfers: P2PBatch, purpose: str) -> Iterator[None]:
-        """Post the transfers, let the block launch its kernel, and then wait for them."""
+        """Start the transfers, let the `with` body launch its kernel, and then wait for them."""
         tag = MessageTag.of(purpose, self.signature)
         with timed("ringflash.ring.step"), self.comm.overlap(*transfers, tag), timed("ringflash.ring.kernel"):
             yield

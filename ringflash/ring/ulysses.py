@@ -26,7 +26,7 @@ def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
 
 
 class UlyssesAttention:
-    """`RingAttention` on this rank's heads of its group's tokens. It keeps the `Attention` contract."""
+    """`RingAttention` on this rank's heads of its group's tokens. It implements `Attention`."""
 
     def __init__(self, ring: RingAttention) -> None:
         partition, rank = ring.plan.partition, ring.comm.rank
@@ -71,8 +71,8 @@ class UlyssesAttention:
             dsinks = pad(dsinks, (params.first_head, heads - params.first_head - len(dsinks)))
         return InputGradients(dq, dk, dv, dsinks)
 
-    def pairs(self, q: Tensor) -> int:
-        return self._ring.pairs(q) // self._size
+    def pair_count(self, q: Tensor) -> int:
+        return self._ring.pair_count(q) // self._size
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         return self._ring.shared_seed(seed)

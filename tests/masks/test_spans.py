@@ -105,7 +105,7 @@ def test_any_block_of_any_mask_is_spans_both_ways_round(data, queries, keys, squ
         assert (block.by_key.diff() >= 0).all()
         pairs = within(block.by_query, len(columns))
         assert torch.equal(pairs, within(block.by_key, len(rows)).mT)
-        counted += pairs if block.holes is None else pairs & ~block.holes[..., None]
+        counted += pairs if block.blind_queries is None else pairs & ~block.blind_queries[..., None]
     assert torch.equal(counted, seen[:, rows][:, :, columns].long())
     live = live_tokens(parts, keys)
     assert torch.equal(live.queries.expand(2, -1), seen.any(2))

@@ -119,7 +119,7 @@ def shard_sharing_prompts(ring: RingGroup, batch: Batch, **options: Any) -> Shar
 def shard_counted(
     ring: RingGroup, counters: Communicator, batches: Sequence[Any], options: Mapping[str, Any]
 ) -> list[Shard]:
-    """Shards of a step's micro-batches. `counters` holds equally many ranks of every ring."""
+    """Shards of a step's micro-batches. Targets are summed over `counters`, a rank or more of every ring."""
     try:
         if not batches:
             raise ValueError("ring.shard got an empty list. Pass one batch, or a step's micro-batches.")

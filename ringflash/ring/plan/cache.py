@@ -23,7 +23,7 @@ _checksums: weakref.WeakKeyDictionary[SpanSet, str] = weakref.WeakKeyDictionary(
 
 
 class PlanCache:
-    """What a layout's handle stands for. `signature` describes the layout to the other ranks."""
+    """A layout's communicator, partition and plans. `signature` describes the layout to the other ranks."""
 
     def __init__(self, comm: Communicator, partition: Partition, signature: CallSignature) -> None:
         self.comm, self.partition, self.signature = comm, partition, signature
@@ -92,7 +92,7 @@ def _cached(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T
 
 
 def _key(mask: MaskSpec) -> tuple[Any, ...]:
-    """Spans count by their contents, so that all ranks take the same calls for new, whatever they reuse."""
+    """Spans count by their contents, so that all ranks miss the cache together: a miss runs a collective."""
     if mask.spans is not None and mask.spans not in _checksums:
         _checksums[mask.spans] = checksum(*(x for pair in mask.spans.pairs for x in pair))
     return mask.causal, mask.window, None if mask.spans is None else _checksums[mask.spans]

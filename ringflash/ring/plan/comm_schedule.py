@@ -79,7 +79,7 @@ def simulate_pass(steps: Sequence[tuple[Tensor, Tensor]], row_seconds: Tensor | 
 
 
 def _seen_keys(partition: Partition, parts: Sequence[MaskPart]) -> tuple[Tensor, Tensor]:
-    """The ranks, in order, and beside each a range of keys that it sees, as (2, ranges). None overlap."""
+    """`receivers[i]` needs the keys `ranges[0, i]:ranges[1, i]`. Sorted by receiver; disjoint for each."""
     found = [_seen_in_row(partition, part, row) for part in parts for row in range(len(part.lo))]
     receivers, lo, hi = (torch.cat(column) for column in zip(*found, strict=True))
     stride = partition.tokens + 1  # Laying the ranks' ranges end to end lets one sort merge them all.
@@ -94,7 +94,7 @@ def _seen_keys(partition: Partition, parts: Sequence[MaskPart]) -> tuple[Tensor,
 def _seen_in_row(partition: Partition, part: MaskPart, row: int) -> tuple[Tensor, Tensor, Tensor]:
     """Join the spans of neighbouring queries, where they touch and have the same owner."""
     lo, hi = part.lo[row], part.hi[row]
-    live = lo < hi if part.holes is None else (lo < hi) & ~part.holes[row]
+    live = lo < hi if part.blind_queries is None else (lo < hi) & ~part.blind_queries[row]
     begins = torch.empty_like(live)
     begins[1:] = (lo[1:] > hi[:-1]) | (live[1:] ^ live[:-1])
     begins[partition.chunks.starts] = True

@@ -1,4 +1,4 @@
-"""`RingPlan`: one rank's steps. Each says which rows to send and receive, and masks the block they make."""
+"""`RingPlan`: one rank's steps. Each says which keys to send and receive, and masks the block they make."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,7 +26,7 @@ class PeerSlice(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One KV block, and this rank's part in the transfers that bring every rank its block."""
+    """The KV block that this rank computes on, and what it sends and receives in the step before."""
 
     positions: Tensor  # of the block's keys, ascending
     masks: Sequence[BlockMask]  # none if the block is empty
@@ -46,8 +46,8 @@ class RingPlan:
         last_block: the last step whose block is not empty.
         early_tiles: the tiles of queries that see no other rank's keys; see `contract.Early`.
         live: the tokens that are not padding.
-        pairs: the unmasked pairs of this rank's queries, for each row of the mask.
-        most_sent, most_received: the rows that the buffers must hold.
+        pairs: the unmasked pairs of this rank's queries, for each batch entry of the mask.
+        most_sent, most_received: the keys that the buffers must hold.
     """
 
     def __init__(self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device) -> None:
@@ -73,17 +73,17 @@ class RingPlan:
 
     @cached_property
     def backward_steps(self) -> list[Step]:
-        """The same steps, with the last two thirds of the rank's own keys moved to an extra one at the end.
+        """The same steps, but the rank's own keys are split 1 : 2 between the first and an extra last one.
 
-        That step runs while the last block's gradients are sent home. They are fp32, so they take twice as
-        long as the first block did, which is sent during the other third.
+        The first third hides the first KV transfer. The rest hides the last transfer of dK and dV, which
+        are fp32 and so twice as large.
         """
         own, *others = self.steps
         if not others:
             return [own]
         cut = len(self._own) // 3 // LARGEST_TILE * LARGEST_TILE
-        early, late = zip(*(_split(mask, cut) for mask in own.masks), strict=True) if cut else ((), own.masks)
-        return [own._replace(masks=early), *others, own._replace(masks=late)]
+        first, last = zip(*(_split(mask, cut) for mask in own.masks), strict=True) if cut else ((), own.masks)
+        return [own._replace(masks=first), *others, own._replace(masks=last)]
 
     def _block(self, keys: Tensor) -> Step:
         masks = [part.block(None, keys, self._device) for part in self._parts] if len(keys) else []
@@ -115,7 +115,7 @@ class RingPlan:
         return slices
 
     def _early_tiles(self) -> Tensor | None:
-        if not self.last_block or len(self._parts) > 1 or self._parts[0].holes is not None:
+        if not self.last_block or len(self._parts) > 1 or self._parts[0].blind_queries is not None:
             return None
         spans = torch.cat([mask.by_query for step in self.steps[1:] for mask in step.masks])
         sees = pad((spans[:, 0] < spans[:, 1]).any(0), (0, -len(self._own) % LARGEST_TILE))
@@ -139,17 +139,17 @@ def _where(numbers: Tensor, number: int) -> list[int]:
 
 
 def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:
-    holes = None if part.holes is None else part.holes[:, queries]
+    blind = None if part.blind_queries is None else part.blind_queries[:, queries]
     return MaskPart(
-        part.lo[:, queries], part.hi[:, queries], holes if holes is not None and holes.any() else None
+        part.lo[:, queries], part.hi[:, queries], blind if blind is not None and blind.any() else None
     )
 
 
 def _split(mask: BlockMask, cut: int) -> tuple[BlockMask, BlockMask]:
     """The mask without the keys from `cut` on, and without those before it."""
-    early, late = mask.by_key.clone(), mask.by_key.clone()
-    early[..., cut:], late[..., :cut] = mask.by_query.shape[2], 0
+    first, last = mask.by_key.clone(), mask.by_key.clone()
+    first[..., cut:], last[..., :cut] = mask.by_query.shape[2], 0
     return (
-        mask._replace(by_query=mask.by_query.clamp(max=cut), by_key=early),
-        mask._replace(by_query=mask.by_query.clamp(min=cut), by_key=late),
+        mask._replace(by_query=mask.by_query.clamp(max=cut), by_key=first),
+        mask._replace(by_query=mask.by_query.clamp(min=cut), by_key=last),
     )
