@@ -25,6 +25,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("ringflash.cli.train", "Train or fine-tune a model.", True),
     "data": Command("ringflash.cli.data", "Show what a run would read and learn.", True, starts_ranks=False),
+    "eval": Command("ringflash.cli.eval", "Measure the loss by position, and retrieval."),
     "generate": Command("ringflash.cli.generate", "Continue a long prompt."),
     "plan": Command("ringflash.planning.command", "Predict a job's work, traffic and memory."),
     "tune": Command("ringflash.autotune", "Find the best tiles for this GPU."),

@@ -8,6 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import jsonargparse
@@ -29,10 +30,22 @@ def parse(
         if flag.startswith("--") and " " not in flag and flag not in parser.flags:
             raise ValueError(f"unknown option {flag}. {textfiles.suggestion(flag, parser.flags)}")
     given = _values(parser.parse_args, flags, where=name)
+    if takes_recipe and given.get("recipe") is None:
+        _refuse_recipe_in_a_list(flags)
     if (path := given.get("recipe")) is not None:
         for where, entry in recipes.entries(path, parser.hints):
             given = _values(parser.parse_string, entry, where) | given
     return {key: value for key, value in given.items() if key in parser.hints}
+
+
+def _refuse_recipe_in_a_list(flags: list[str]) -> None:
+    """In `--data a recipe.yaml` the recipe would be one more file to train on."""
+    for before, word in pairwise(flags):
+        if word.lower().endswith((".yaml", ".yml")) and "--" not in (before[:2], word[:2]):
+            raise ValueError(
+                f"{word} ends a list of values, so it is not read as a recipe. Put a recipe before the "
+                "options. If it is data, give it a --data of its own."
+            )
 
 
 def _values(parse: Callable[..., Any], text: str | list[str], where: str) -> dict[str, Any]:
@@ -60,7 +73,9 @@ class _Parser(jsonargparse.ArgumentParser):
             if settings.get("default") in (None, ()):  # The help says what leaving it out means.
                 settings["default"] = argparse.SUPPRESS
             settings |= _syntax(hint)
+        item = settings.pop("type", None) if settings.get("action") == "extend" else None
         action = super().add_argument(*names, **settings)
+        action.type = item or action.type  # jsonargparse would not take it beside an action.
         self.flags += action.option_strings
         return action
 
@@ -70,8 +85,8 @@ def _syntax(hint: Any) -> dict[str, Any]:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint is bool:
         return {"action": jsonargparse.ActionYesNo(no_prefix="no-")}
-    if origin is tuple:
-        return {**_syntax(parts[0]), "nargs": "+"}
+    if origin is tuple:  # A repeated flag adds to a list of any length, and replaces one of a fixed length.
+        return {**_syntax(parts[0]), "nargs": "+", **({"action": "extend"} if ... in parts else {})}
     return {"choices": parts} if origin is typing.Literal else {"type": hint}
 
 

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from ringflash import Ring
+from ringflash.inference.models import load_on
 from ringflash.inference.prompts import Prompt
-from ringflash.integrations import hf
 from ringflash.integrations.hf import families
-from ringflash.integrations.hf.configs import load_config
+from ringflash.integrations.hf.loading import Pretrained
 from ringflash.monitor.generation import Stopwatch
 from ringflash.monitor.gpu import is_out_of_memory
 
@@ -33,20 +33,13 @@ class Generator:
     def __post_init__(self) -> None:
         self.rates = _Rates()
         transformers.logging.disable_progress_bar()
-        self._config = load_config(self.model)
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.model, trust_remote_code=False)
+        self._pretrained = Pretrained(self.model)
+        self._tokenizer = self._pretrained.tokenizer()
         if self.chat and not self._tokenizer.chat_template:
             raise ValueError(f"{self.model} has no chat template. Leave out --chat.")
 
     def load(self, dtype: str | None, allow_untested: bool) -> None:
-        dtype = dtype or ("auto" if self.ring.device.type == "cuda" else "float32")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            self.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
-        try:
-            self._model = hf.enable(model, allow_untested=allow_untested).to(self.ring.device)
-        except torch.OutOfMemoryError:
-            raise MemoryError(f"the weights of {self.model} do not fit on one GPU.") from None
+        self._model = load_on(self.ring, self._pretrained, dtype, allow_untested)
 
     def encode(self, prompt: Prompt) -> list[int]:
         text, chat = prompt.text, self.chat
@@ -58,7 +51,7 @@ class Generator:
         ids = self._tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         if not (ids and prompt.text):
             raise ValueError(f"{prompt.where}: the prompt is empty.")
-        if len(ids) + self.max_new_tokens > (limit := families.position_limit(self._config)):
+        if len(ids) + self.max_new_tokens > (limit := families.position_limit(self._pretrained.config)):
             raise ValueError(
                 f"{prompt.where}: {len(ids):,} tokens and {self.max_new_tokens:,} new ones exceed "
                 f"the model's {limit:,} positions. Shorten the prompt, or lower --max-new-tokens."

@@ -14,7 +14,8 @@ from ringflash.training import storage
 FORMAT = 1
 
 _RUNS = Path("runs")
-_OURS = ("run.json", "metrics.jsonl", "checkpoints", "model")
+_EXPORTS = ("model", "adapter")
+_OURS = ("run.json", "metrics.jsonl", "checkpoints", *_EXPORTS)
 _LOCK_SECONDS = 3  # The ranks of a job that was just killed need a moment to exit.
 
 
@@ -32,6 +33,16 @@ def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
     if found and not resume and not _is_restart(folder):
         raise ValueError(f"{folder} holds another run. Pass --resume to continue it, or another --out.")
     return folder
+
+
+def check_unfinished(folder: Path) -> None:
+    """A run without a checkpoint starts at step 1, and must not replace what a finished run exported."""
+    for export in (folder / name for name in _EXPORTS):
+        if export.exists():
+            raise ValueError(
+                f"{folder} has no checkpoint to resume from, so the run would start anew and replace "
+                f"{export}. Choose another --out, or move that away."
+            )
 
 
 def begin(folder: Path) -> str:

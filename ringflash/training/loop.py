@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from ringflash.evaluation.positions import loss_by_position, mean_loss
 from ringflash.monitor import Monitor, peers
 from ringflash.ring import Ring
 from ringflash.training.checkpoint.load import Checkpoint, Progress
-from ringflash.training.checkpoint.save import save, what_is_left
+from ringflash.training.checkpoint.save import Saver, what_is_left
 from ringflash.training.data.dataset import Dataset
 from ringflash.training.data.packing import Sequence, collate, count_targets, count_tokens
-from ringflash.training.engines.base import Engine, Shard
+from ringflash.training.engines.base import Engine, MicroBatch
 from ringflash.training.options import Options
 from ringflash.training.stopping import Stop
 
@@ -37,7 +38,7 @@ class Loop:
     progress: Progress = field(default_factory=Progress)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.restore(self.engine, idle_step=lambda: self.engine.step(self._shards([[]]), lr=0.0))
+        checkpoint.restore(self.engine, idle_step=lambda: self.engine.step(self._micro_batches([[]]), lr=0.0))
         self.progress = checkpoint.progress
         self.data.go_on_from(self.progress.cursor)
 
@@ -47,17 +48,21 @@ class Loop:
         before = (
             {f"initial_{k}": v for k, v in self._evaluate(monitor).items()} if not self.progress.step else {}
         )
-        with Stop() as stop:
+        with Stop() as stop, Saver(self.folder, self.engine, self.identity, self.options.keep) as saver:
             while self.progress.step < last:
-                skips = 0 if self._step(monitor, before) else self._skipped(skips + 1)
+                skips = 0 if self._step(monitor, before) else self._skipped(skips + 1, saver)
                 before = {}
-                due, stopped_by = self._max_over_ranks(self._save_is_due(saved_at), stop.asked_by)
-                # After a skipped step the weights may be bad, so they must not replace a good checkpoint.
-                if self.progress.step == last or ((due or stopped_by) and not skips):
-                    with monitor.paused():
-                        save(self.folder, self.engine, self.progress, self.identity, self.options.keep)
-                    saved_at = time.monotonic()
-                if stopped_by and self.progress.step < last:
+                ours = self._save_is_due(saved_at), stop.asked_by, saver.is_writing
+                due, stopped_by, is_writing = self._max_over_ranks(*ours)
+                is_last = self.progress.step == last
+                with monitor.paused():
+                    if stopped_by or not is_writing:
+                        saver.finish()
+                    # After a skipped step the weights may be bad, so they must not replace a good checkpoint.
+                    if is_last or ((due or stopped_by) and not skips):
+                        saver.start(self.progress, wait=is_last or bool(stopped_by))
+                        saved_at = time.monotonic()
+                if stopped_by and not is_last:
                     left = peers.on_first(lambda: what_is_left(self.folder))
                     log.warning("Stopped by %s. %s", signal.Signals(stopped_by).name, left)
                     raise SystemExit(128 + stopped_by)
@@ -67,7 +72,7 @@ class Loop:
         settings, step = self.engine.settings, self.progress.step + 1
         torch.manual_seed(hash((settings.seed, step, peers.rank())))  # so that dropout resumes too
         sequences, lr = self.data.training.take(settings.batch), self.engine.lr_at(step)
-        loss, norm = self.engine.step(self._shards(sequences), lr)
+        loss, norm = self.engine.step(self._micro_batches(sequences), lr)
         updated = math.isfinite(norm)
         self.progress = Progress(step, self.progress.updates + updated, self.data.training.cursor)
         if step == settings.steps or step % (self.options.eval_every or math.inf) == 0:
@@ -76,9 +81,10 @@ class Loop:
         monitor.step(loss, tokens, grad_norm=norm, lr=lr, epochs=self.data.training.epochs, **others)
         return updated
 
-    def _skipped(self, in_a_row: int) -> int:
+    def _skipped(self, in_a_row: int, saver: Saver) -> int:
         log.warning("Step %d is skipped: its loss or gradient is not finite.", self.progress.step)
         if in_a_row >= self.options.max_skips:
+            saver.finish()
             raise FloatingPointError(
                 f"{in_a_row} steps in a row had a loss or gradient that is not finite. Lower --lr, or find "
                 f"the layer with --check-attention. {what_is_left(self.folder)}"
@@ -86,26 +92,32 @@ class Loop:
         return in_a_row
 
     def _evaluate(self, monitor: Monitor) -> dict[str, float]:
-        """The mean loss of the held-out targets."""
+        """The mean loss of the held-out targets, and that of each range of positions in their documents."""
         if not count_targets(self.data.held_out):
             return {}
         with monitor.paused():
-            ours = float(self.engine.evaluate(self._shards(self.data.held_out)))
-            [losses] = peers.columns([ours], self.ring.device)
-        loss = sum(losses) / len(losses)
+            batches = map(collate, self._groups(self.data.held_out))
+            ranges = loss_by_position(self.engine.module, batches, self.ring)
+        loss = mean_loss(ranges)
         perplexity = float(torch.tensor(loss, dtype=torch.float64).exp())
         log.info("Step %d: held-out loss %.4f, perplexity %.2f.", self.progress.step, loss, perplexity)
-        return {"eval_loss": loss, "eval_perplexity": perplexity}
+        by_position = {f"eval_loss_from_{x.first}": x.loss for x in ranges}
+        return {"eval_loss": loss, "eval_perplexity": perplexity, **by_position}
 
     def _of_this_ring(self, sequences: list[Sequence]) -> list[Sequence]:
         return sequences[self.ring.data_rank :: self.ring.data_size]
 
-    def _shards(self, sequences: list[Sequence]) -> list[Shard]:
-        """This rank's micro-batches. Every ring has as many, empty ones if need be."""
+    def _groups(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+        """The sequences of each of this ring's micro-batches. Every ring has as many, empty if need be."""
         ours, size = self._of_this_ring(sequences), self.engine.micro_batch
         count = math.ceil(len(sequences) / (size * self.ring.data_size))
-        batches = [collate(ours[n * size : (n + 1) * size]) for n in range(count)]
-        return self.ring.shard(batches, window=self.window)
+        return [ours[n * size : (n + 1) * size] for n in range(count)]
+
+    def _micro_batches(self, sequences: list[Sequence]) -> list[MicroBatch]:
+        groups = self._groups(sequences)
+        shards = self.ring.shard([collate(group) for group in groups], window=self.window)
+        mean = len(sequences) / (len(groups) * self.ring.data_size)
+        return [MicroBatch(shard, len(group) / mean) for shard, group in zip(shards, groups, strict=True)]
 
     def _save_is_due(self, saved_at: float) -> bool:
         if self.options.save_every:

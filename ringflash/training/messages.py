@@ -54,9 +54,16 @@ def shown() -> Iterator[None]:
 
 
 def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Path) -> None:
-    settings, weights = engine.settings, sum(map(math.prod, engine.shapes.values()))
+    settings = engine.settings
+    trained, frozen = (sum(map(math.prod, shapes.values())) for shapes in (engine.shapes, engine.frozen))
+    weights = frozen if settings.lora_rank else trained + frozen
     origin = "pretrained" if model.is_pretrained(options.model) else "random"
     log.info("Model: %s, with %s %s weights.", options.model or "a small Llama", f"{weights:,}", origin)
+    if settings.lora_rank:
+        layers = dict.fromkeys(name.split(".")[-4] for name in engine.shapes)
+        log.info("LoRA: %s weights of rank %d, in %s.", f"{trained:,}", settings.lora_rank, ", ".join(layers))
+    elif frozen:
+        log.info("Frozen: %s weights, which text does not use.", f"{frozen:,}")
     log.info(
         "Steps: %d, each of %d x %s tokens, in %s.",
         settings.steps,
@@ -88,6 +95,7 @@ def out_of_memory(options: Options, settings: Settings, ring: Ring, error: Excep
         "--tiled-mlp": not options.tiled_mlp,
         "--offload": not options.offload and ring.device.type == "cuda",
         f"a --ring-size above {ring.size}" + ("" if ring.data_size > 1 else ", on more ranks"): True,
+        "--lora-rank 16, which trains adapters alone": not settings.lora_rank,
         "--engine fsdp or ZeRO stage 3 (--deepspeed)": options.engine != "fsdp",
         f"--tokens below {settings.tokens}": True,
     }

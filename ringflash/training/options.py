@@ -28,6 +28,15 @@ class Options:
     allow_untested: bool = False
     """Accept a model family that ringflash has not been tested on."""
 
+    lora_rank: int | None = None
+    """Freeze the model, and train LoRA adapters of this rank. Default: train all weights."""
+    lora_alpha: float | None = None
+    """An adapter's output is scaled by this over the rank. Default: twice the rank."""
+    lora_targets: tuple[str, ...] | None = None
+    """The linear layers to adapt, such as q_proj v_proj. Default: those in the decoder's layers."""
+    lora_merge: bool = False
+    """Besides the adapter, export the model with the adapter merged into it."""
+
     data: tuple[str, ...] = ()
     """Files, folders, or Hub datasets as OWNER/NAME[@REVISION][:SUBSET]. Default: Python's own source."""
     split: tuple[str, ...] = ()
@@ -64,12 +73,12 @@ class Options:
     epochs: float | None = None
     """Passes over the data, in place of --steps."""
     lr: float | None = None
-    """The peak learning rate. Default: 2e-5, or 1e-3 for random weights."""
+    """The peak learning rate. Default: 2e-5, 2e-4 for LoRA, or 1e-3 for random weights."""
     warmup: int | None = None
     """Steps over which the learning rate rises to its peak. Default: 10."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
     """The learning rate after the warm-up. Default: constant; the others fall to a tenth."""
-    betas: tuple[float, ...] | None = None
+    betas: tuple[float, float] | None = None
     """AdamW's two decay rates. Default: 0.9 0.95."""
     weight_decay: float | None = None
     """AdamW's weight decay, on matrices alone. Default: 0."""
@@ -137,6 +146,10 @@ class Options:
             raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
         if self.offload and not self.checkpointing:
             raise ValueError("--offload moves what --checkpointing saves. Pass both.")
+        if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets or self.lora_merge):
+            raise ValueError("--lora-alpha, --lora-targets and --lora-merge need --lora-rank.")
+        if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
+            raise ValueError(f"lora_alpha is {self.lora_alpha}, and must be more than 0.")
         if self.held_out and self.eval_data:
             raise ValueError("--held-out and --eval-data both choose what to evaluate on. Drop one.")
         for name in ("model", "tokenizer", "data", "eval_data", "deepspeed", "out", "cache"):
@@ -174,7 +187,7 @@ class Options:
 
 _COUNTS = "eval_every eval_sequences batch steps ranks ring_size head_parallel save_every keep max_skips"
 _RANGES: dict[str, tuple[float, float]] = {
-    **dict.fromkeys([*_COUNTS.split(), "timeout"], (1, math.inf)),
+    **dict.fromkeys([*_COUNTS.split(), "timeout", "lora_rank"], (1, math.inf)),
     **dict.fromkeys(["lr", "warmup", "weight_decay", "clip", "watchdog"], (0, math.inf)),
     "tokens": (2, 2**31),
     "seed": (0, 2**63),

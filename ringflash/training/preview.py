@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ringflash.integrations.hf.configs import context_of
 from ringflash.training import messages, model, settings
 from ringflash.training.data import dataset, report
 from ringflash.training.options import Options
@@ -16,7 +17,7 @@ def preview(options: Options, samples: int) -> None:
         logging.getLogger("ringflash").setLevel(logging.WARNING)  # The report holds what a run would log.
         config = model.read_config(options)
         has_gpu, is_pretrained = torch.cuda.is_available(), model.is_pretrained(options.model)
-        chosen = settings.resolve(options, None, has_gpu, is_pretrained, model.context_of(config))
+        chosen = settings.resolve(options, None, has_gpu, is_pretrained, context_of(config))
         tokenizer = model.tokenizer_of(options, config)
         data = dataset.load(
             options, chosen, tokenizer, Path(options.out).expanduser() if options.out else None

@@ -5,21 +5,20 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ringflash.distributed import bootstrap
-from ringflash.integrations.hf.configs import window_of
+from ringflash.integrations.hf.configs import context_of, window_of
 from ringflash.monitor import Monitor, gpu, peers
 from ringflash.ring import Ring
-from ringflash.training import engines, folder, messages, model, settings, storage
+from ringflash.training import context, engines, folder, messages, model, settings
 from ringflash.training.checkpoint.load import Checkpoint, latest
-from ringflash.training.checkpoint.save import writing
 from ringflash.training.data import dataset
-from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.engines import zero_config
-from ringflash.training.engines.base import WEIGHT
+from ringflash.training.export import Exporter
 from ringflash.training.loop import Loop
 from ringflash.training.options import Options
 
@@ -38,9 +37,12 @@ def run(options: Options) -> None:
     with messages.shown(), ExitStack() as held:
         config = model.read_config(options)
         out = peers.on_first(lambda: folder.claim(options.out, options.resume, held))
-        checkpoint = peers.on_first(lambda: latest(out))
+        checkpoint = peers.on_first(lambda: _checkpoint_in(out))
         chosen = _settings(options, config, ring, checkpoint)
-        model.extend_context(config, chosen.tokens, options.rope_scaling)
+        if checkpoint and checkpoint.format == 1 and options.rope_scaling:
+            context.restore(config, checkpoint.identity["model"])
+        else:
+            context.extend(config, chosen.tokens, options.rope_scaling)
         tokenizer = model.tokenizer_of(options, config)
         data = dataset.load(options, chosen, tokenizer, out, checkpoint.identity if checkpoint else None)
         if options.epochs:
@@ -53,7 +55,10 @@ def run(options: Options) -> None:
             checkpoint.check(identity)
 
         held.enter_context(_explaining_memory(options, chosen, ring))
-        network = model.build(options, config, chosen)
+        network = model.build(options, config, chosen, engines.shards_weights(options.engine, zero_file))
+        identity["frozen"] = _frozen_weights(network, checkpoint)
+        exporter = Exporter(options, chosen, config, network, tokenizer, out)
+        exporter.rehearse(steps_left=not checkpoint or checkpoint.progress.step < chosen.steps)
         engine = engines.create(options.engine, network, chosen, ring, zero_file)
         messages.describe(options, config, engine, ring, out)
         loop = Loop(options, ring, engine, data, out, identity, window_of(config))
@@ -63,8 +68,7 @@ def run(options: Options) -> None:
         if loop.progress.step < chosen.steps:
             with _monitor(loop, network) as monitor:
                 loop.train(monitor)
-        if peers.rank() == 0:
-            _export(loop, network, config, tokenizer)
+        exporter.write(engine)
 
 
 def _ring(options: Options) -> Ring:
@@ -78,11 +82,26 @@ def _ring(options: Options) -> Ring:
     return ring
 
 
+def _checkpoint_in(run: Path) -> Checkpoint | None:
+    if (checkpoint := latest(run)) is None:
+        folder.check_unfinished(run)
+    return checkpoint
+
+
+def _frozen_weights(network: torch.nn.Module, checkpoint: Checkpoint | None) -> str:
+    """Their fingerprint. Release 0.1 trained towers too, so a resumed run goes on with all that it saved."""
+    for name, parameter in network.named_parameters():
+        if checkpoint and name in checkpoint.shapes:
+            parameter.requires_grad_()
+    fingerprint = peers.on_first(lambda: model.frozen_fingerprint(network))
+    if checkpoint:
+        checkpoint.check_frozen(fingerprint)
+    return fingerprint
+
+
 def _settings(options: Options, config: Any, ring: Ring, checkpoint: Checkpoint | None) -> settings.Settings:
     saved, on_gpu = checkpoint.settings if checkpoint else None, ring.device.type == "cuda"
-    chosen = settings.resolve(
-        options, saved, on_gpu, model.is_pretrained(options.model), model.context_of(config)
-    )
+    chosen = settings.resolve(options, saved, on_gpu, model.is_pretrained(options.model), context_of(config))
     if checkpoint and checkpoint.progress.step > chosen.steps:
         raise ValueError(f"steps is {chosen.steps}, but {checkpoint.folder} is further on. Raise it.")
     return chosen
@@ -110,18 +129,6 @@ def _monitor(loop: Loop, network: torch.nn.Module) -> Monitor:
         check_attention=options.check_attention,
         watchdog=options.watchdog,
     )
-
-
-def _export(loop: Loop, network: torch.nn.Module, config: Any, tokenizer: Tokenizer) -> None:
-    """The weights are read from the last checkpoint, so the other ranks need not take part."""
-    checkpoint, target = latest(loop.folder), loop.folder / "model"
-    assert checkpoint is not None
-    dtype = getattr(torch, loop.engine.settings.dtype)
-    weights = {name: weight.to(dtype) for name, weight in checkpoint.tensors(WEIGHT)}
-    with writing(target, loop.folder), storage.new_folder(target) as draft:
-        model.export(network, config, weights, draft, loop.options)
-        tokenizer.save(draft, max(model.context_of(config), loop.engine.settings.tokens))
-    log.info("The trained model is in %s.", target)
 
 
 @contextmanager

@@ -27,6 +27,9 @@ class Settings:
     weight_decay: float = 0.0
     clip: float = 1.0
     seed: int = 0
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: tuple[str, ...] | None = None
 
     def lr_at(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""
@@ -47,7 +50,8 @@ def resolve(options: Options, saved: Settings | None, gpu: bool, pretrained: boo
     defaults: dict[str, Any] = {
         "tokens": min(32768 if gpu else 1024, context),
         "held_out": 0.0 if options.data or options.eval_data else 0.01,
-        "lr": 2e-5 if pretrained else 1e-3,
+        "lr": 2e-4 if options.lora_rank else 2e-5 if pretrained else 1e-3,
+        "lora_alpha": 2.0 * options.lora_rank if options.lora_rank else None,
         "dtype": "bfloat16" if gpu else "float32",
     }
     return Settings(**defaults | given)
@@ -59,5 +63,10 @@ def _compare(given: dict[str, Any], saved: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} is {given[name]}, and the run being resumed has {saved[name]}. That would change "
                 "the data's order: keep the run's value, or start a new run from its exported model."
+            )
+        if name.startswith("lora_"):
+            raise ValueError(
+                f"{name} is {given[name]}, and the run being resumed has {saved[name] or 'none'}. "
+                "Keep the run's value, or start a new run from its exported model."
             )
         log.warning("Resuming with %s changed from %s to %s.", name, saved[name], given[name])

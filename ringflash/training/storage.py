@@ -10,6 +10,10 @@ from typing import Any
 from ringflash import textfiles
 
 
+class LaterFormatError(ValueError):
+    """A later ringflash may have written the file, so it is not called damaged."""
+
+
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """A draft to fill, which takes the place of `folder` unless the block raises."""
@@ -35,8 +39,9 @@ def start_draft(folder: Path) -> Path:
 def publish(folder: Path) -> None:
     """Flush the draft to the disk, and only then rename it to `folder`."""
     draft = draft_of(folder)
-    for path in (*draft.iterdir(), draft):
-        flush(path)
+    for path in (*draft.rglob("*"), draft):
+        if not path.is_symlink():
+            flush(path)
     if folder.exists():
         remove(folder)
     draft.rename(folder)
@@ -62,7 +67,7 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
     record = textfiles.parse_json(path.read_text("utf-8-sig", "replace"), str(path))
     found = record.get("format") if isinstance(record, dict) else None
     if found not in range(1, newest_format + 1):
-        raise ValueError(
+        raise LaterFormatError(
             f"{path} has format {found!r}, and this ringflash reads up to {newest_format}. "
             "Upgrade ringflash, if that is what wrote the file."
         )

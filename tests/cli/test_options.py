@@ -58,6 +58,11 @@ def test_the_options_type_decides_what_a_value_means(read):
     assert given == {"out": "1e5", "steps": 5, "resume": True, "data": ("1.0",), "keep": 3, "offload": True}
 
 
+def test_a_repeated_flag_adds_to_a_list_and_replaces_a_pair(read):
+    given = read(RECIPE, "--data", "a", "--betas", "0", "0", "--data=007", "--betas", "0.5", "0.9")
+    assert (given["data"], given["betas"]) == (("a", "007"), (0.5, 0.9))
+
+
 def test_flags_win_over_the_recipe(read):
     given = read(RECIPE, "--lr", "0.5", "--no-checkpointing", "--out=null", "--data", "[x]", "a: b")
     assert given == MEANT | {"lr": 0.5, "checkpointing": False, "out": "null", "data": ("[x]", "a: b")}
@@ -131,6 +136,8 @@ def test_a_huge_recipe_is_refused(read):
         ("train --tokens 1", "tokens is 1, and must be at least 2"),
         ("train --lr -1", "lr is -1"),
         ("train --held-out 1", "less than 1"),
+        ("train --data a recipe.yaml", "Put a recipe before the options"),
+        ("train --lora-merge", "need --lora-rank"),
         ("train --offload", "Pass both"),
         ("train --engine ddp --deepspeed a.json", "Drop one"),
         ("train --out=", "empty name"),

@@ -2,17 +2,24 @@
 
 import inspect
 import json
+import math
 import os
 import socket
+import struct
 import subprocess
 import sys
 import textwrap
 import time
 
 import pytest
+import torch
 
+from ringflash.integrations.hf.loading import model_class
+from ringflash.training.checkpoint.load import Checkpoint
+from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.options import Options
 from tests import ranks
+from tests.integrations.hf.models import config_of
 
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 ZERO_BUCKETS = {"reduce_bucket_size": 65536, "allgather_bucket_size": 65536}
@@ -47,14 +54,46 @@ def zero(folder, stage):
     return {"engine": "deepspeed", "deepspeed": str(path)}
 
 
+def engine(name, folder):
+    return zero(folder, int(name[-1])) if name.startswith("zero") else {"engine": name}
+
+
+def pretrained(folder, family="llama", **changes):
+    """The options that train a tiny model of the family, which is saved in `folder`, on bytes."""
+    config = config_of(family, vocab_size=256, **changes)
+    torch.manual_seed(0)
+    model_class(config).from_config(config).save_pretrained(folder / "base")
+    Tokenizer("bytes", 256).save(folder / "base", 256)
+    return {"model": str(folder / "base"), "model_config": None, "tokenizer": "bytes"}
+
+
+def saved(run, step, kind="weight"):
+    """The whole tensors of one kind in a checkpoint."""
+    checkpoint = Checkpoint(run / f"checkpoints/step-{step:08d}")
+    spans = {f"{kind}/{name}": range(math.prod(shape)) for name, shape in checkpoint.shapes.items()}
+    flat = dict(checkpoint.read(spans))
+    return {name: flat[f"{kind}/{name}"].view(shape) for name, shape in checkpoint.shapes.items()}
+
+
 def train_here(options):
     """Starting W&B takes seconds, so these runs do without."""
     from ringflash.monitor.sinks import wandb
+    from ringflash.training import export
+    from ringflash.training.checkpoint import save
+    from ringflash.training.engines import own_rows
     from ringflash.training.run import run
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wandb, "_serve", lambda *_: None)
+        patch.setattr(own_rows, "SMALLEST", 256)  # So that a tiny model is loaded, saved
+        patch.setattr(save, "PART_VALUES", 1 << 13)  # and exported as a large one is.
+        patch.setattr(export, "FILE_BYTES", options.pop("file_bytes", export.FILE_BYTES))
         run(Options(**options))
+
+
+def refusal(options, message):
+    with pytest.raises(ValueError, match=message):
+        train_here(options)
 
 
 def train(size, folder, **changes):
@@ -72,6 +111,30 @@ def rows(run):
 
 def column(rows, name="loss"):
     return [row[name] for row in rows]
+
+
+def assert_follows(rows, expected):
+    for name in ("step", "tokens", "lr", "loss", "grad_norm"):
+        assert column(rows, name) == pytest.approx(column(expected, name), rel=2e-4), name
+
+
+def wandb_records(run):
+    """The records of the one offline run. Its file is blocks of 32 KiB, which records may straddle."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    [file] = run.glob("wandb/offline-run-*/*.wandb")
+    data, at, pending = file.read_bytes(), 7, b""
+    while (at := at + (-at % 32768 if -at % 32768 < 7 else 0)) + 7 <= len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # a whole record, or the last part of one
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def logged_to_wandb(run):
+    rows = (record.history.item for record in wandb_records(run))
+    return [{item.key or item.nested_key[0]: item.value_json for item in items} for items in rows if items]
 
 
 def recipe(folder, **changes):

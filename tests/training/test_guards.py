@@ -7,7 +7,6 @@ import resource
 import signal
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -15,7 +14,7 @@ from ringflash import cli
 from ringflash.kernels import eager
 from ringflash.training.engines.base import Engine
 from tests import ranks
-from tests.training.runs import column, rows, settings, train, train_here, zero
+from tests.training.runs import column, rows, saved, settings, train, train_here, zero
 
 
 def with_bad_steps(options, bad_steps, where):
@@ -41,10 +40,6 @@ def with_bad_steps(options, bad_steps, where):
             return str(error)
 
 
-def weights(run, step):
-    return safetensors.torch.load_file(run / f"checkpoints/step-{step:08d}/weight-00000.safetensors")
-
-
 @pytest.mark.parametrize(
     ("engine", "where"),
     [
@@ -60,7 +55,7 @@ def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(tmp_path, engin
     options = settings(tmp_path, steps=4, save_every=1, keep=4, ring_size=1, **engine)
     assert ranks.run(2, with_bad_steps, options, {2, 4}, where) == [None, None]
     assert column(rows(tmp_path / "run"), "nonfinite") == [0, 1, 0, 1]
-    first, third, fourth = (weights(tmp_path / "run", step) for step in (1, 3, 4))
+    first, third, fourth = (saved(tmp_path / "run", step) for step in (1, 3, 4))
     assert all(torch.equal(x, fourth[name]) and not torch.equal(x, first[name]) for name, x in third.items())
 
 

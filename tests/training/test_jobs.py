@@ -7,7 +7,6 @@ import random
 import re
 import runpy
 import signal
-import struct
 import subprocess
 import sys
 import time
@@ -18,25 +17,20 @@ import pytest
 
 from tests.ranks import Pool, loopback_store
 from tests.reference import GPU
-from tests.training.runs import column, output_of, recipe, rows, start, train, wait_for
+from tests.training.runs import (
+    column,
+    logged_to_wandb,
+    output_of,
+    recipe,
+    rows,
+    start,
+    train,
+    wait_for,
+    wandb_records,
+)
 
 ROOT = Path(__file__).parents[2]
 slow = pytest.mark.slow
-
-
-def logged_to_wandb(run):
-    """The history of the one offline run. Its file is blocks of 32 KiB, which records may straddle."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    [file] = run.glob("wandb/offline-run-*/*.wandb")
-    data, at, pending, history = file.read_bytes(), 7, b"", []
-    while (at := at + (-at % 32768 if -at % 32768 < 7 else 0)) + 7 <= len(data):
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # a whole record, or the last part of one
-            items, pending = Record.FromString(pending).history.item, b""
-            history += [{item.key or item.nested_key[0]: item.value_json for item in items}] * bool(items)
-    return history
 
 
 def test_with_no_arguments_but_its_steps_it_trains_and_logs_to_wandb(tmp_path, monkeypatch):
@@ -65,6 +59,8 @@ def test_with_no_arguments_but_its_steps_it_trains_and_logs_to_wandb(tmp_path, m
         *["mfu", "gpu_power_watts"] * GPU,
     ):
         assert [float(row[name]) for row in logged] == pytest.approx(column(written, name))
+    # With this, `wandb sync` appends a resumed run's steps to the history instead of replacing it.
+    assert next(x.run for x in wandb_records(tmp_path / "runs/1") if x.HasField("run")).resume
     trace = (tmp_path / "runs/1/trace-rank1.json").read_text()
     assert all(
         f'"ringflash.{name}"' in trace

@@ -13,7 +13,18 @@ from ringflash.cli.options import parse
 from ringflash.training.options import Options
 from tests import ranks
 from tests.reference import HOPPER
-from tests.training.runs import TINY, column, rows, settings, train, train_here, zero
+from tests.training.runs import (
+    TINY,
+    assert_follows,
+    column,
+    engine,
+    pretrained,
+    refusal,
+    rows,
+    settings,
+    train,
+    train_here,
+)
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 slow = pytest.mark.slow
@@ -23,15 +34,6 @@ slow = pytest.mark.slow
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     return folder, train(1, folder)
-
-
-def engine(name, folder):
-    return zero(folder, int(name[-1])) if name.startswith("zero") else {"engine": name}
-
-
-def assert_follows(rows, expected):
-    for name in ("step", "tokens", "lr", "loss", "grad_norm"):
-        assert column(rows, name) == pytest.approx(column(expected, name), rel=2e-4), name
 
 
 @pytest.mark.parametrize(
@@ -102,27 +104,16 @@ def test_what_would_spoil_a_run_is_refused_and_changes_nothing(alone, changes, m
     assert ranks.run(1, refusal, settings(folder, **changes), message) and contents() == before
 
 
-def refusal(options, message):
-    with pytest.raises(ValueError, match=message):
-        train_here(options)
-
-
-def test_a_checkpoint_of_a_later_format_or_with_a_part_missing_is_named(tmp_path):
-    train(1, tmp_path, steps=1)
-    checkpoint = tmp_path / "run/checkpoints/step-00000001"
-    (checkpoint / "exp_avg-00000.safetensors").unlink()
-    ranks.run(1, refusal, settings(tmp_path, resume=True), "is damaged")
-    (checkpoint / "checkpoint.json").write_text('{"format": 2}')
-    ranks.run(1, refusal, settings(tmp_path, resume=True), "has format 2, and this ringflash reads up to 1")
-
-
 def test_held_out_loss_is_that_of_the_exported_model(tmp_path):
     (tmp_path / "held.txt").write_text(text := "import textwrap\nprint(textwrap.dedent(text))\n")
     rows = train(2, tmp_path, eval_data=(str(tmp_path / "held.txt"),), eval_every=2, save_every=2, keep=2)
     ids = torch.tensor([list(text.encode())])
-    loss = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")(
-        ids, labels=ids
-    ).loss.item()
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")(ids).logits
+    losses = torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:], reduction="none").detach()
+    loss = losses.mean().item()
+    assert [rows[-1][f"eval_loss_from_{first}"] for first in (0, 16, 32)] == pytest.approx(
+        [part.mean().item() for part in (losses[:15], losses[15:31], losses[31:])], rel=1e-4
+    )
     assert [row["step"] for row in rows if "eval_loss" in row] == [2, 4, 6]
     assert (rows[-1]["eval_loss"], rows[-1]["eval_perplexity"]) == pytest.approx(
         (loss, math.exp(loss)), rel=1e-4
@@ -153,7 +144,14 @@ def test_every_config_runs_on_a_tiny_model(tmp_path, path):
     Options(**given)
     assert path.suffix == ".json" or "\n# GPUs: " in path.read_text()
     given |= {"deepspeed": str(CONFIGS.parent / given["deepspeed"]), "engine": "deepspeed", "held_out": 0.2}
-    small = {"model": None, "ring_size": None, "head_parallel": None, "steps": 2}
+    if given.get("lora_rank"):
+        given |= pretrained(tmp_path)
+    small = {
+        "model": given["model"] if given.get("lora_rank") else None,
+        "ring_size": None,
+        "head_parallel": None,
+        "steps": 2,
+    }
     rows = train(
         2, tmp_path, **{k: v for k, v in given.items() if k not in ("data", "tokens", "batch")} | small
     )

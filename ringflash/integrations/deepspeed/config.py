@@ -3,10 +3,12 @@
 import copy
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import hjson
+import pydantic
 
 from ringflash import textfiles
 from ringflash.integrations.deepspeed import internals
@@ -17,6 +19,9 @@ Config = Mapping[str, Any] | str | os.PathLike[str]
 SECTION = "ringflash"
 _RING_ARGUMENTS = {"ring_size": "size", "head_parallel": "head_parallel", "timeout": "timeout"}
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+_NOT_CONVERTED = ("optimizer.params.", "scheduler.params.", "gradient_", "steps_per_print")
+_QUOTED = re.compile(r"(?i)true|false|[-+]?[\d.]+(e[-+]?\d+)?")
 
 # Settings under which ranks are not plain replicas whose gradients are averaged, with their harmless values.
 _CONFLICTS = {
@@ -38,6 +43,7 @@ def read_config(config: Config) -> dict[str, Any]:
     else:
         raise TypeError(f"A DeepSpeed config is a dict or a path, not {type(config).__name__}.")
     _check_keys(result, where)
+    _convert_values(result, where)
     _check_values(result, where)
     return result
 
@@ -96,6 +102,21 @@ def _check_keys(settings: dict[str, Any], where: str) -> None:
             textfiles.check_keys(section, known, f"{where}, section {path}")
         elif path == SECTION or not (section is None or (path, type(section)) == ("zero_optimization", bool)):
             raise ValueError(f"{where}: {path} must be a section in braces, not {section!r:.40}.")
+
+
+def _convert_values(settings: dict[str, Any], where: str) -> None:
+    """Read quoted values as DeepSpeed does, and refuse a quoted number where it would fail on one."""
+    for path, section, key in entries(settings):
+        value, kind = section[key], internals.CONVERTED.get(path)
+        if kind and value not in ("auto", None):
+            try:
+                section[key] = pydantic.TypeAdapter(kind).validate_python(value)
+            except pydantic.ValidationError as error:
+                raise ValueError(f"{where}: {path} is {value!r:.40}. {error.errors()[0]['msg']}.") from None
+        elif path.startswith(_NOT_CONVERTED):
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, str) and _QUOTED.fullmatch(item):
+                    raise ValueError(f"{where}: {path} holds the text {item!r}. Write it without the quotes.")
 
 
 def _check_values(settings: dict[str, Any], where: str) -> None:

@@ -39,13 +39,21 @@ def initialize(
     for name, reason in _REFUSED_ARGUMENTS.items():
         if kwargs.get(name) is not None:
             raise ValueError(f"{name} cannot be used with a ring: {reason}.")
-    settings = _for_ring(config, ring, _defaults(model) | dict(auto or {}))
+    settings = prepare(model=model, config=config, ring=ring, auto=auto)
     if kwargs.get("optimizer") is None and kwargs.get("model_parameters") is None:
         kwargs["model_parameters"] = [x for x in model.parameters() if x.requires_grad]
+    return deepspeed.initialize(model=model, config=settings, **kwargs)
+
+
+def prepare(
+    *, model: nn.Module, config: Config, ring: Ring, auto: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Make the process ready for DeepSpeed, and return the config to give it."""
+    settings = _for_ring(config, ring, _defaults(model) | dict(auto or {}))
     initialize_single_process(ring.device)  # Outside torchrun, DeepSpeed would look for MPI.
     if ring.device.type == "cpu":
         internals.avoid_compiling(settings)
-    return deepspeed.initialize(model=model, config=settings, **kwargs)
+    return settings
 
 
 def _for_ring(config: Config, ring: Ring, auto: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import deepspeed
+import torch
+from deepspeed.monitor.config import WandbConfig
 from deepspeed.runtime import constants
 from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
@@ -33,15 +35,28 @@ def _keys(section: Any) -> list[str]:
     return [key for name, field in section.model_fields.items() for key in (name, field.alias) if key]
 
 
+_SECTION_MODELS = {
+    "bf16": DeepSpeedBF16Config,
+    "bfloat16": DeepSpeedBF16Config,
+    "fp16": DeepSpeedFP16Config,
+    "zero_optimization": DeepSpeedZeroConfig,
+    "zero_optimization.offload_optimizer": DeepSpeedZeroOffloadOptimizerConfig,
+    "zero_optimization.offload_param": DeepSpeedZeroOffloadParamConfig,
+    "wandb": WandbConfig,
+}
 SECTION_KEYS = {
-    "bf16": _keys(DeepSpeedBF16Config),
-    "fp16": _keys(DeepSpeedFP16Config),
     "optimizer": ["type", "params", "legacy_fusion"],
     "scheduler": ["type", "params"],
-    "zero_optimization": _keys(DeepSpeedZeroConfig),
-    "zero_optimization.offload_optimizer": _keys(DeepSpeedZeroOffloadOptimizerConfig),
-    "zero_optimization.offload_param": _keys(DeepSpeedZeroOffloadParamConfig),
+    **{path: _keys(section) for path, section in _SECTION_MODELS.items()},
 }
+# The switches and whole numbers that DeepSpeed converts, so that "true" and "3" mean what they say.
+CONVERTED = {
+    f"{path}.{key}": field.annotation
+    for path, section in _SECTION_MODELS.items()
+    for name, field in section.model_fields.items()
+    for key in (name, field.alias)
+    if key and field.annotation in (bool, int)
+} | {"zero_optimization.stage": int}
 
 # Where "auto" is one of DeepSpeed's own values.
 OWN_AUTO = (
@@ -66,3 +81,17 @@ def link_optimizer_state(zero: Any) -> None:
     if hasattr(zero, "_hp_optimizer_states_linked"):
         zero._hp_optimizer_states_linked = False
         zero._lazy_init_hp_params_optimizer_state()
+
+
+def fragment_span(parameter: Any) -> range:
+    """The places in a flattened parameter whose fp32 state this rank holds under ZeRO 1 or 2."""
+    if parameter._hp_mapping is None:
+        return range(0)
+    address = parameter._hp_mapping.lp_fragment_address
+    return range(address.start, address.start + address.numel)
+
+
+def fragment(parameter: Any, moment: str | None) -> torch.Tensor:
+    """A view of that state: the weight's or, by its name, that of one of the optimizer's moments."""
+    mapping = parameter._hp_mapping
+    return torch.empty(0) if mapping is None else mapping.get_hp_fragment(moment).detach()

@@ -18,6 +18,11 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
+def context_of(config: Any) -> int:
+    """How many positions the model says that it knows."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 31
+
+
 def head_size(config: Any) -> int:
     config = config.get_text_config()
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

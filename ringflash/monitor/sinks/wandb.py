@@ -75,9 +75,7 @@ def _start(options: dict[str, Any]) -> Any:
     try:
         if online and not wandb.login(prompt=False, verify=False):
             raise PermissionError("run `wandb login`, or set WANDB_API_KEY")
-        run = wandb.init(
-            **options, resume="allow" if online else None, reinit="create_new", settings=settings
-        )
+        run = wandb.init(**options, resume="allow", reinit="create_new", settings=settings)
     except Exception as error:
         if not online:
             raise

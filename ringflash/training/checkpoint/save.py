@@ -1,50 +1,97 @@
-"""Writing a checkpoint, in parts of about a gigabyte that the ranks take turns to write."""
+"""Saving a checkpoint: each rank copies its spans to host memory, and writes them while training goes on."""
 
 import json
-import math
+import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from ringflash.monitor import peers
 from ringflash.training import storage
-from ringflash.training.checkpoint.load import FORMAT, INDEX, Progress, finished
+from ringflash.training.checkpoint import pieces
+from ringflash.training.checkpoint.load import FORMAT, INDEX, Progress, finished, part_prefix
 from ringflash.training.engines.base import WEIGHT, Engine
 
-PART_BYTES = 1 << 30
+PART_VALUES = 1 << 28  # 1 GiB. Pinned memory comes in powers of two.
+
+Part = dict[str, Tensor]  # one file's entries
+
+log = logging.getLogger(__name__)
 
 
-def save(run: Path, engine: Engine, progress: Progress, identity: dict[str, Any], keep: int) -> None:
-    """Write a checkpoint, and only then remove old ones. All ranks call this, and fail together."""
-    folder = run / "checkpoints" / f"step-{progress.step:08d}"
-    moments = engine.moments()
-    parts = _parts(engine.shapes, [WEIGHT, *moments])
-    index = {
-        "format": FORMAT,
-        **asdict(progress),
-        "cursor": progress.cursor._asdict(),
-        "settings": asdict(engine.settings),
-        "identity": identity,
-        "moments": moments,
-        "parts": list(parts),
-        "shapes": engine.shapes,
-    }
-    with writing(folder, run):
-        try:
-            draft = peers.on_first(lambda: _start(folder))
-            peers.together(_write_parts(engine, parts, draft).result)
-            peers.on_first(lambda: _finish(folder, index, keep))
-        except (OSError, FloatingPointError):
-            peers.on_first(lambda: shutil.rmtree(storage.draft_of(folder), ignore_errors=True))
-            raise
+class _Pending(NamedTuple):
+    folder: Path
+    record: dict[str, Any]
+    files: Future[list[str]]
+
+
+class Saver:
+    """Saves one checkpoint at a time. All ranks call `start` and `finish` together, and fail together."""
+
+    def __init__(self, run: Path, engine: Engine, identity: dict[str, Any], keep: int) -> None:
+        self._run, self._engine, self._identity, self._keep = run, engine, identity, keep
+        self._thread = ThreadPoolExecutor(1, "ringflash-checkpoint")
+        self._pending: _Pending | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        self._thread.shutdown(wait=failure in (None, SystemExit))
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.files.done()
+
+    def start(self, progress: Progress, wait: bool) -> None:
+        """With `wait`, also finish. Nothing changes meanwhile, so one file's values are copied at a time."""
+        self.finish()
+        folder, moments = self._run / "checkpoints" / f"step-{progress.step:08d}", self._engine.moments()
+        index = {
+            "format": FORMAT,
+            **asdict(progress),
+            "cursor": progress.cursor._asdict(),
+            "settings": asdict(self._engine.settings),
+            "identity": self._identity,
+            "moments": moments,
+            "shapes": self._engine.shapes,
+        }
+        with writing(folder, self._run):  # The thread may still be removing an old checkpoint.
+            draft = peers.on_first(lambda: self._thread.submit(_new_draft, folder).result())
+        parts = _copied_parts(self._engine, [WEIGHT, *moments])
+        if wait:
+            self._publish(folder, index, lambda: _write(parts, draft))
+        else:
+            self._pending = _Pending(folder, index, self._thread.submit(_write, list(parts), draft))
+
+    def finish(self) -> None:
+        """Wait for every rank's files, and only then give the checkpoint its name and remove old ones."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._publish(pending.folder, pending.record, pending.files.result)
+
+    def _publish(self, folder: Path, index: dict[str, Any], written: Callable[[], list[str]]) -> None:
+        def publish(files: list[list[str]]) -> None:
+            record = index | {"parts": [name for names in files for name in names]}
+            (storage.draft_of(folder) / INDEX).write_text(json.dumps(record) + "\n")
+            storage.publish(folder)
+            self._thread.submit(_remove, finished(self._run)[: -self._keep])
+
+        with writing(folder, self._run):
+            try:
+                files = peers.together(written)
+                peers.on_first(lambda: publish(files))
+            except (OSError, FloatingPointError):
+                peers.on_first(lambda: shutil.rmtree(storage.draft_of(folder), ignore_errors=True))
+                raise
 
 
 @contextmanager
@@ -61,54 +108,42 @@ def what_is_left(run: Path) -> str:
     return f"{folders[-1]} is whole, and --resume goes on from it." if folders else "No step is saved."
 
 
-def _parts(shapes: dict[str, list[int]], kinds: list[str]) -> dict[str, list[tuple[str, str]]]:
-    """The (name, kind) of each file's tensors. Weights have files of their own."""
-    parts: dict[str, list[tuple[str, str]]] = {}
-    for kind in kinds:
-        before = 0
-        for name, shape in shapes.items():
-            parts.setdefault(f"{kind}-{before // PART_BYTES:05d}.safetensors", []).append((name, kind))
-            before += 4 * math.prod(shape)
-    return parts
+def _copied_parts(engine: Engine, kinds: list[str]) -> Iterator[Part]:
+    """This rank's state in host memory. A tensor that does not fit into one part goes on in the next."""
+    spans = {name: span for name in engine.shapes if (span := engine.span_to_save(name))}
+    left, room, part = len(kinds) * sum(map(len, spans.values())), torch.empty(0), Part()
+    for kind, (name, span) in ((kind, item) for kind in kinds for item in spans.items()):
+        values = engine.read(name, kind)[span.start - engine.span(name).start :][: len(span)]
+        while len(values):
+            if not len(room):
+                room = torch.empty(min(left, PART_VALUES), dtype=torch.float32, pin_memory=values.is_cuda)
+            count = min(len(values), len(room))
+            entry = pieces.entry_name(f"{kind}/{name}", span.stop - len(values))
+            part[entry] = room[:count].copy_(values[:count])
+            values, room, left = values[count:], room[count:], left - count
+            if not len(room):
+                yield part
+                part = Part()
 
 
-def _start(folder: Path) -> Path:
+def _write(parts: Iterable[Part], draft: Path) -> list[str]:
+    names: list[str] = []
+    for part in parts:
+        names.append(f"{part_prefix()}{len(names):05d}.safetensors")
+        pieces.write(part, draft / names[-1])
+        part.clear()  # frees its memory
+    return names
+
+
+def _new_draft(folder: Path) -> Path:
     for leftover in folder.parent.glob(".step-*"):  # from a job that was killed while saving
         shutil.rmtree(leftover)
     return storage.start_draft(folder)
 
 
-def _write_parts(engine: Engine, parts: dict[str, list[tuple[str, str]]], draft: Path) -> Future[None]:
-    """Gather every part, and write this rank's in the background. Returns the first write that failed,
-    or else the last: raising at once would leave the other ranks waiting in a collective."""
-    write: Future[None] = Future()
-    write.set_result(None)
-    with ThreadPoolExecutor(1) as writer:
-        for turn, (file, content) in enumerate(parts.items()):
-            mine = turn % peers.size() == peers.rank() and write.exception() is None
-            tensors = {}
-            for name, kind in content:
-                whole = engine.read(name, kind)
-                if mine:
-                    tensors[f"{kind}/{name}"] = whole.to("cpu", torch.float32, copy=True).contiguous()
-            if mine:
-                write = writer.submit(_write_part, tensors, draft / file)
-    return write
-
-
-def _write_part(tensors: dict[str, Tensor], path: Path) -> None:
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise FloatingPointError(f"{name} is not finite")
-    try:
-        safetensors.torch.save_file(tensors, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from None
-    storage.flush(path)
-
-
-def _finish(folder: Path, index: dict[str, Any], keep: int) -> None:
-    (storage.draft_of(folder) / INDEX).write_text(json.dumps(index) + "\n")
-    storage.publish(folder)
-    for old in finished(folder.parent.parent)[:-keep]:
-        storage.remove(old)
+def _remove(checkpoints: list[Path]) -> None:
+    for folder in checkpoints:
+        try:
+            storage.remove(folder)
+        except OSError as error:
+            log.warning("The old checkpoint %s cannot be removed: %s", folder, error)

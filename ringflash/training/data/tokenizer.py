@@ -101,6 +101,11 @@ class Tokenizer:
         has_template = self.name != BYTES and self._inner is not None and self._inner.chat_template
         return next((trl.version for trl in metadata.distributions(name="trl") if has_template), None)
 
+    def end_of_text(self) -> list[int]:
+        """The token that is put after a text, if there is one."""
+        end = None if self._inner is None else self._inner.eos_token_id
+        return [] if end is None else [end]
+
     def save(self, folder: Path, context: int) -> None:
         if self._inner is not None:
             self._inner.model_max_length = context

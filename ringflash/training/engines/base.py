@@ -1,20 +1,34 @@
-"""What the loop and the checkpoints ask of an engine."""
+"""What the loop, the checkpoints and the export ask of an engine."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ringflash.training.settings import Settings
 
-Shard = dict[str, Any]
-
 WEIGHT = "weight"  # A parameter's state is its fp32 weight and its optimizer's moments, each a `kind`.
 
 
+class MicroBatch(NamedTuple):
+    """A shard, and its sequences over the mean of the step's micro-batches: 0 for a filler."""
+
+    shard: dict[str, Any]
+    weight: float = 1.0
+
+    def loss(self, model: nn.Module) -> Tensor:
+        """The weight cancels in the tokens' loss, and stays on a mean such as the experts' balancing loss."""
+        count = self.shard["num_items_in_batch"] * (self.weight or 1)
+        return model(**self.shard | {"num_items_in_batch": count}).loss * self.weight
+
+
 class Engine(ABC):
-    """Plain data parallelism over all ranks. Every rank makes every call."""
+    """Plain data parallelism over all ranks, with gradients summed in fp32.
+
+    Frozen parameters have no state. Of every other, a rank holds one span of the flattened values.
+    """
 
     name: str
     module: nn.Module
@@ -23,24 +37,18 @@ class Engine(ABC):
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
         self.settings = settings
-        self.shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+        self.shapes = {name: list(x.shape) for name, x in model.named_parameters() if x.requires_grad}
+        self.frozen = {name: list(x.shape) for name, x in model.named_parameters() if not x.requires_grad}
 
-    def step(self, shards: list[Shard], lr: float) -> tuple[Tensor, float]:
+    def step(self, batches: list[MicroBatch], lr: float) -> tuple[Tensor, float]:
         """Learn from the micro-batches. Returns this rank's mean loss, and the gradient's norm.
 
         If the norm is not finite, it is so on all ranks, and nothing has been updated.
         """
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        losses = [self._backward(shard, len(shards), last=shard is shards[-1]) for shard in shards]
+        losses = [self._backward(batch, len(batches), last=batch is batches[-1]) for batch in batches]
         return torch.stack(losses).mean(), self._update()
-
-    @torch.no_grad()
-    def evaluate(self, shards: list[Shard]) -> Tensor:
-        self.module.eval()
-        loss = torch.stack([self.module(**shard).loss for shard in shards]).mean()
-        self.module.train()
-        return loss
 
     def lr_at(self, step: int) -> float:
         return self.settings.lr_at(step)
@@ -58,19 +66,37 @@ class Engine(ABC):
                 state["step"] = torch.full_like(step, updates) if torch.is_tensor(step) else updates
 
     @abstractmethod
-    def read(self, name: str, kind: str) -> Tensor:
-        """A parameter's whole fp32 state of one kind."""
+    def span(self, name: str) -> range:
+        """The places in the flattened parameter whose state this rank holds. It may be empty."""
+
+    def span_to_save(self, name: str) -> range:
+        """The part of `span` that this rank saves. The ranks' parts cover the parameter once."""
+        return self.span(name)
 
     @abstractmethod
-    def write(self, name: str, kind: str, whole: Tensor) -> None:
+    def read(self, name: str, kind: str) -> Tensor:
+        """This rank's span of one kind of state, flat and in fp32."""
+
+    @abstractmethod
+    def write(self, name: str, kind: str, values: Tensor) -> None:
         """The reverse of `read`. The model sees a new weight after the next step."""
 
     @abstractmethod
-    def _backward(self, shard: Shard, count: int, last: bool) -> Tensor:
+    def gather(self, name: str) -> Tensor:
+        """A whole parameter, frozen or not, in the dtype of the run. Every rank calls this."""
+
+    @abstractmethod
+    def _backward(self, batch: MicroBatch, count: int, last: bool) -> Tensor:
         """Add the gradient of one of `count` micro-batches, and return its loss."""
 
     @abstractmethod
     def _update(self) -> float: ...
+
+
+def even_span(count: int, rank: int, ranks: int) -> range:
+    """A rank's part of `count` places, as `torch.chunk` cuts them: the last ranks may get fewer, or none."""
+    size = math.ceil(count / ranks)
+    return range(min(rank * size, count), min((rank + 1) * size, count))
 
 
 def propagating_nonfinite(loss: Tensor) -> Tensor:

@@ -1,25 +1,33 @@
-"""PyTorch's own engines: DDP, which copies the model to every rank, and FSDP2, which shards it."""
+"""The engines that need PyTorch alone: DDP copies the model to every rank, and FSDP2 shards it."""
 
 import math
-from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ringflash.integrations import hf
-from ringflash.training.engines.base import WEIGHT, Engine, Shard, parameter_groups, propagating_nonfinite
+from ringflash.integrations.hf.loading import towers
+from ringflash.training.engines.base import (
+    WEIGHT,
+    Engine,
+    MicroBatch,
+    even_span,
+    parameter_groups,
+    propagating_nonfinite,
+)
 from ringflash.training.settings import Settings
 
 
 class _Native(Engine):
     """AdamW on fp32 weights, whole or sharded."""
 
-    def _optimize(self, weights: dict[str, Tensor]) -> None:
-        self._weights = weights
+    def _optimize(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
+        self.module, self._parameters, self._weights = model, dict(model.named_parameters()), weights
         self.optimizer = torch.optim.AdamW(
             parameter_groups(list(weights.values())),
             betas=(self.settings.betas[0], self.settings.betas[1]),
@@ -27,22 +35,20 @@ class _Native(Engine):
             fused=True,
         )
 
-    def read(self, name: str, kind: str) -> Tensor:
-        return _whole(self._state(name, kind).detach())
-
     @torch.no_grad()
-    def write(self, name: str, kind: str, whole: Tensor) -> None:
-        state = self._state(name, kind)
-        if isinstance(state, DTensor):
-            whole = distribute_tensor(whole, state.device_mesh, state.placements, src_data_rank=None)
-        state.copy_(whole)
-
-    def _state(self, name: str, kind: str) -> Tensor:
+    def read(self, name: str, kind: str) -> Tensor:
         weight = self._weights[name]
-        return weight if kind == WEIGHT else self.optimizer.state[weight][kind]
+        state = weight if kind == WEIGHT else self.optimizer.state[weight][kind]
+        return (state.to_local() if isinstance(state, DTensor) else state).detach().view(-1)
 
-    def _backward(self, shard: Shard, count: int, last: bool) -> Tensor:
-        loss = self.module(**shard).loss
+    def write(self, name: str, kind: str, values: Tensor) -> None:
+        self.read(name, kind).copy_(values)
+
+    def gather(self, name: str) -> Tensor:
+        return _whole(self._parameters[name].detach().to(getattr(torch, self.settings.dtype)))
+
+    def _backward(self, batch: MicroBatch, count: int, last: bool) -> Tensor:
+        loss = batch.loss(self.module)
         (propagating_nonfinite(loss) / count).backward()
         return loss.detach()
 
@@ -50,34 +56,41 @@ class _Native(Engine):
         norm = float(_whole(nn.utils.clip_grad_norm_(self._weights.values(), self.settings.clip or math.inf)))
         if math.isfinite(norm):
             self.optimizer.step()
-        self.optimizer.zero_grad()
         return norm
 
 
 class Ddp(_Native):
+    """One all-reduce a step. `DistributedDataParallel` would sum in the model's dtype, and would wait for
+    ever for the gradient of a weight that the batch did not use."""
+
     name = "DDP"
-    module: nn.parallel.DistributedDataParallel
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         super().__init__(model, settings)
-        self.module = nn.parallel.DistributedDataParallel(model.to(device))
-        # In fp32 the two share their memory, and the copies below do nothing.
-        weights = {name: parameter.detach().float() for name, parameter in model.named_parameters()}
-        self._pairs = list(zip(model.parameters(), weights.values(), strict=True))
-        self._optimize(weights)
+        model.to(device)
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self._gradients = torch.zeros(sum(sizes), device=device)
+        weights = {}
+        for name, gradient in zip(self.shapes, self._gradients.split(sizes), strict=True):
+            parameter = model.get_parameter(name)
+            weights[name] = parameter.detach().float()  # In fp32 the two share their memory.
+            weights[name].grad = total = gradient.view_as(parameter)
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
+        self._optimize(model, weights)
 
-    def _backward(self, shard: Shard, count: int, last: bool) -> Tensor:
-        with nullcontext() if last else self.module.no_sync():
-            return super()._backward(shard, count, last)
+    def span(self, name: str) -> range:
+        return range(self._weights[name].numel())
+
+    def span_to_save(self, name: str) -> range:
+        return even_span(self._weights[name].numel(), dist.get_rank(), dist.get_world_size())
 
     @torch.no_grad()
     def _update(self) -> float:
-        for parameter, weight in self._pairs:
-            weight.grad = None if parameter.grad is None else parameter.grad.float()
-            parameter.grad = None
+        dist.all_reduce(self._gradients.div_(dist.get_world_size()))
         norm = super()._update()
-        for parameter, weight in self._pairs:
-            parameter.copy_(weight)
+        self._gradients.zero_()
+        for name, weight in self._weights.items():
+            self._parameters[name].copy_(weight)
         return norm
 
 
@@ -88,13 +101,32 @@ class Fsdp(_Native):
         super().__init__(model, settings)
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(getattr(torch, settings.dtype), reduce_dtype=torch.float32)
-        for module in (*hf.layers(model), model):  # One at a time: no rank holds all in fp32.
+        # One at a time, so that no rank holds them all. A tower is a unit that is never gathered.
+        for module in (*hf.layers(model), *towers(model), model):
             for parameter in module.parameters():
-                if not isinstance(parameter, DTensor):
+                if parameter.requires_grad and not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.float()
             fully_shard(module, mesh=mesh, mp_policy=policy)
-        self.module = model
-        self._optimize(dict(model.named_parameters()))
+        self._optimize(model, {name: model.get_parameter(name) for name in self.shapes})
+
+    def span(self, name: str) -> range:
+        rows, *others = self.shapes[name]
+        ours = even_span(rows, dist.get_rank(), dist.get_world_size())
+        return range(ours.start * math.prod(others), ours.stop * math.prod(others))
+
+    def _update(self) -> float:
+        for weight in self._weights.values():
+            if weight.grad is None:  # An unused weight has a gradient of zero, as under the other engines.
+                weight.grad = torch.zeros_like(weight)
+        norm = super()._update()
+        self.optimizer.zero_grad()
+        return norm
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        total += parameter.grad
+        parameter.grad = None
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -35,7 +35,14 @@ def read(options: Options) -> dict[str, Any]:
         return {}
     from ringflash.integrations.deepspeed import read_config
 
-    return read_config(options.deepspeed)
+    file = read_config(options.deepspeed)
+    if "bfloat16" in file:  # DeepSpeed's older name, which it reads only in the absence of the newer
+        file.setdefault("bf16", file.pop("bfloat16"))
+    return file
+
+
+def stage(file: dict[str, Any]) -> int | None:
+    return _at(file, "zero_optimization.stage")
 
 
 def merged(options: Options, file: dict[str, Any]) -> Options:
@@ -69,7 +76,13 @@ def completed(file: dict[str, Any], settings: Settings, rings: int) -> dict[str,
     accumulation = math.ceil(settings.batch / (micro * rings))
     config |= {_MICRO: micro, _ACCUMULATION: accumulation, _BATCH: micro * accumulation * rings}
     config |= {"gradient_clipping": settings.clip, "zero_allow_untested_optimizer": True}
-    config.setdefault("bf16", {}).update(enabled=settings.dtype == "bfloat16", check_grad_overflow=True)
+    bf16 = {"enabled": settings.dtype == "bfloat16", "check_grad_overflow": True}
+    config["bf16"] = (config.get("bf16") or {}) | bf16
+    if settings.dtype == "bfloat16":  # DeepSpeed would sum the micro-batches and the ranks in bf16.
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        config.setdefault("communication_data_type", "fp32")
+    if isinstance(config.get("zero_optimization"), bool):  # an old way to write stage 0 or 1
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
     zero = config.setdefault("zero_optimization", dict(_DEFAULT_ZERO))
     if not zero.get("stage"):
         log.warning("ZeRO stage 0 runs as stage 1: the same updates, in less memory.")

@@ -1,0 +1,93 @@
+"""A checkpoint's files, saving in the background, and damage."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import torch
+
+from ringflash.training.checkpoint import pieces
+from ringflash.training.engines.base import Engine
+from tests import ranks
+from tests.training.runs import engine, refusal, saved, settings, train, train_here
+
+STEP = "run/checkpoints/step-00000002"
+
+
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-steps")
+    train(2, folder, steps=2, save_every=1)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "zero2", pytest.param("zero3", marks=pytest.mark.slow)])
+def test_each_rank_writes_its_share_of_the_same_state(tmp_path, two_steps, name):
+    train(2, tmp_path, steps=2, **engine(name, tmp_path))
+    sizes = [sum(x.stat().st_size for x in (tmp_path / STEP).glob(f"rank-0000{rank}-*")) for rank in (0, 1)]
+    state = saved(tmp_path / "run", 2, "exp_avg")
+    assert sizes == pytest.approx([6 * sum(x.numel() for x in state.values())] * 2, rel=0.1)
+    torch.testing.assert_close(state, saved(two_steps / "run", 2, "exp_avg"), rtol=1e-2, atol=1e-5)
+
+
+def zeros_in_the_values(path):
+    with path.open("r+b") as file:
+        file.seek(-2000, 2)
+        file.write(bytes(1000))
+
+
+def zeros_at_the_start(path):
+    path.write_bytes(bytes(100) + path.read_bytes()[100:])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("rank-00001-00000.safetensors", zeros_in_the_values),
+        ("rank-00000-00003.safetensors", zeros_in_the_values),
+        ("rank-00001-00002.safetensors", zeros_at_the_start),
+        ("rank-00001-00002.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-4])),
+        ("rank-00000-00001.safetensors", lambda path: path.unlink()),
+        ("checkpoint.json", zeros_at_the_start),
+    ],
+)
+def test_a_damaged_file_is_named_and_the_checkpoint_before_it_offered(tmp_path, two_steps, file, damage):
+    shutil.copytree(two_steps, tmp_path, dirs_exist_ok=True)
+    damage(tmp_path / STEP / file)
+    message = f"step-00000002/{file} is damaged.* away to resume from .*step-00000001"
+    ranks.run(2, refusal, settings(tmp_path, resume=True, keep=1), message)
+    assert len(list((tmp_path / "run/checkpoints").iterdir())) == 2
+
+
+def test_a_later_format_is_not_called_damaged(tmp_path, two_steps):
+    shutil.copytree(two_steps, tmp_path, dirs_exist_ok=True)
+    (tmp_path / STEP / "checkpoint.json").write_text(json.dumps({"format": 3}))
+    ranks.run(
+        1, refusal, settings(tmp_path, resume=True), "json has format 3, and this ringflash reads up to 2"
+    )
+
+
+def with_a_slow_disk(options, run):
+    """No file is written until step 4 is done. Returns the checkpoints that had a name at each step."""
+    write, step, last_step, named = pieces.write, Engine.step, threading.Event(), []
+
+    def counted(*arguments):
+        named.append([path.name for path in run.glob("checkpoints/step-*")])
+        result = step(*arguments)
+        if len(named) == 4:
+            last_step.set()
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "write", lambda *given: last_step.wait(60) and write(*given))
+        patch.setattr(Engine, "step", counted)
+        train_here(options)
+    return named
+
+
+def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(tmp_path, two_steps):
+    named = ranks.run(2, with_a_slow_disk, settings(tmp_path, steps=4, save_every=2), tmp_path / "run")
+    assert named == [[[]] * 4] * 2
+    for kind in ("weight", "exp_avg_sq"):
+        torch.testing.assert_close(saved(tmp_path / "run", 2, kind), saved(two_steps / "run", 2, kind))
