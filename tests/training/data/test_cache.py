@@ -1,10 +1,14 @@
 import json
+import os
 import tracemalloc
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from ringflash.training.data import reading
 from ringflash.training.data.cache import Cache, Corpus
+from ringflash.training.data.files import formats
 from ringflash.training.data.reading import Reading
 
 
@@ -64,3 +68,11 @@ def test_memory_does_not_grow_with_the_corpus(load, write, name, around):
 
     small = peak(4)
     assert peak(24) < small + 2**20
+
+
+def test_a_large_row_group_of_parquet_is_not_held_in_memory(tmp_path):
+    texts = [os.urandom(500).hex() for _ in range(40_000)]
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path := tmp_path / "a.parquet")
+    before = pyarrow.total_allocated_bytes()
+    most = max(pyarrow.total_allocated_bytes() for _ in formats.rows(path, "parquet", None))
+    assert most - before < 10 * 2**20

@@ -21,7 +21,8 @@ _TEXT_READERS = {PROSE: text.prose, "json": text.json_records, "csv": text.csv_r
 _OUTER_SUFFIXES = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd|\d+))+$")  # Compression, and a shard's number.
 _TABLE_STARTS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_START_CHARACTERS = 4096
+_PLAIN_START = re.compile(rb"(?!BZh)\s*[!-z][\s!-~]{3}")  # Neither compressed nor an object of JSON.
+_START_SIZE = 4096
 
 
 def suffix_of(name: str) -> str:
@@ -40,9 +41,11 @@ def of_file(path: Path) -> str | None:
     for signature, kind in _TABLE_STARTS.items():
         if start.startswith(signature):
             return kind
+    if _PLAIN_START.match(start) and b"\0" not in start:  # This spares most files a second decoding.
+        return PROSE
     with textfiles.open_text(path) as file:
         file.reconfigure(errors="replace")
-        head = file.read(_START_CHARACTERS)
+        head = file.read(_START_SIZE)
         if "\0" in head:
             return None
         if not head.lstrip().startswith('{"'):
@@ -63,7 +66,7 @@ def rows(path: Path, kind: str, column: str | None) -> text.Rows:
 
 def _first_bytes(path: Path) -> bytes:
     with open(path, "rb") as file:
-        return file.read(len(_LFS_POINTER))
+        return file.read(_START_SIZE)
 
 
 def _starts_records(first_line: str, rest: str, path: Path) -> bool:

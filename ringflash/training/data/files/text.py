@@ -5,10 +5,12 @@ JSON list in memory, and they name no line. So the standard library parses these
 """
 
 import csv
+import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO
@@ -38,16 +40,12 @@ def prose(path: Path) -> Rows:
 def json_records(path: Path) -> Rows:
     """Any of the names for JSON may hold JSON Lines, one list of records, or indented records."""
     with textfiles.open_text(path) as file:
-        start = file.read(_READ_CHARACTERS).lstrip()
-        if start.startswith("[") or re.match(r"\{\s*\n", start):
-            yield from _json_values(path, start, file)
-            return
-    for number, line in textfiles.read_lines(path, MAX_RECORD_CHARACTERS):
-        try:
-            row = textfiles.parse_json(line, "the record")
-        except ValueError as error:
-            row = BadRecordError(str(error).removeprefix("the record: "))
-        yield f"line {number}", row
+        start = file.read(_READ_CHARACTERS)
+        if re.match(r"\s*(\[|\{\s*\n)", start):
+            yield from _json_values(path, start.lstrip(), file)
+        else:
+            begun = io.StringIO(start + file.readline(MAX_RECORD_CHARACTERS))
+            yield from _json_lines(_whole_lines(path, begun, file))
 
 
 def csv_records(path: Path) -> Rows:
@@ -66,6 +64,16 @@ def csv_records(path: Path) -> Rows:
         yield from _csv_rows(
             path, csv.reader(chain(before, [first], lines), delimiter=delimiter, strict=True)
         )
+
+
+def _json_lines(lines: Iterator[str]) -> Rows:
+    for number, line in enumerate(lines, 1):
+        if line := line.lstrip("\ufeff").strip():  # Joined files keep their byte-order marks.
+            try:
+                row = textfiles.parse_json(line, "the record")
+            except ValueError as error:
+                row = BadRecordError(str(error).removeprefix("the record: "))
+            yield f"line {number}", row
 
 
 def _json_values(path: Path, pending: str, file: TextIO) -> Rows:
@@ -104,9 +112,10 @@ def _explained(error: Exception) -> str:
     return too_deep if isinstance(error, RecursionError) else str(error)
 
 
-def _whole_lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_RECORD_CHARACTERS:
+def _whole_lines(path: Path, *files: TextIO) -> Iterator[str]:
+    lines = (iter(partial(file.readline, MAX_RECORD_CHARACTERS + 1), "") for file in files)
+    for number, line in enumerate(chain.from_iterable(lines), 1):
+        if len(line) > MAX_RECORD_CHARACTERS and not line.endswith("\n"):
             raise ValueError(
                 f"{path}, line {number}: longer than the limit of {MAX_RECORD_CHARACTERS:,} characters."
             )
