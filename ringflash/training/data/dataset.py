@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ringflash.monitor import peers
 from ringflash.training.data import report
 from ringflash.training.data.cache import Cache, Corpus, digest_of
-from ringflash.training.data.files import sources
+from ringflash.training.data.files import formats, sources
 from ringflash.training.data.files.sources import Request, Source
 from ringflash.training.data.packing import Cursor, MixturePacker, Packer, Sequence, Split, split
 from ringflash.training.data.reading import Reading
@@ -80,6 +80,7 @@ class _Loader(NamedTuple):
             )
             return [Part([], kept[0])], None
         readings = self.readings(_requests(options, options.data), apart=len(shares) > 1)
+        _check_column([source for reading in readings for source in reading.sources])
         inputs = digest_of([reading.inputs() for reading in readings])
         kept = self._kept(began) if began and began.get("data_inputs") == inputs else []
         corpora = kept or [self.cache.corpus(reading) for reading in readings]
@@ -154,6 +155,12 @@ def _requests(options: Options, names: tuple[str, ...], evaluation: bool = False
         )
         for index, name in enumerate(names)
     ]
+
+
+def _check_column(found: list[Source]) -> None:
+    files = [file for source in found if source.column for file in source.files]
+    if files and all(file.format == formats.PROSE for file in files):
+        raise ValueError(f"--text-column names a field, but {files[0]} is read as prose. Pass --data-format.")
 
 
 def _shares(weights: tuple[float, ...]) -> list[float]:

@@ -76,7 +76,8 @@ class Reading:
         shapes: set[Any] = set()
         for place, row in formats.rows(file.local(), file.format, column):
             try:
-                names, content = kinds.content_of(self._fields(row, file), column)
+                row = kinds.with_usual_names(self._fields(row, file), column)
+                names, content = kinds.content_of(row, column)
                 if isinstance(content, Chat):
                     content = self.tokenizer.rendered(content, lambda note: _count(tally.notes, note))
             except ValueError as error:

@@ -77,6 +77,11 @@ SHAPES = {
         "a.csv",
         "\n;\n" + table_of([[" text ", "id"], *zip(TEXTS, "12", strict=True)], delimiter=";"),
     ),
+    "a typed header": (
+        "a.csv",
+        TABLE.replace("id,text", "ID, Text").replace("0,", "0, ").replace("1,", "1, "),
+    ),
+    "joined tables": ("a.csv", TABLE.replace("\n1,", "\nid,text\n1,")),
     "Excel's first line": ("a.csv", "sep=,\n" + TABLE + ",\n"),
     "parquet": ("a [1]*.parquet", parquet(RECORDS)),
     "parquet without a suffix": ("000000_0", parquet(RECORDS)),
@@ -126,7 +131,10 @@ def test_a_line_past_the_limit_is_refused_before_it_is_read(read, write, monkeyp
 
 def test_the_format_can_be_given(read, write):
     assert read(write("a.csv", TABLE), data_format="text") == [TABLE]
-    assert read(write("a.dat", TABLE), data_format="csv") == TEXTS
+    file = write("a.dat", TABLE)
+    assert read(file, data_format="csv") == TEXTS
+    with pytest.raises(ValueError, match=r"a\.dat is read as prose\. Pass --data-format"):
+        read(file, text_column=("text",))
 
 
 BAD_FILES = {

@@ -40,6 +40,8 @@ RECORDS = {
         {"input_ids": IDS, "labels": [-100, -100, 99, 100], "attention_mask": [0, 1, 1, 1]},
         ["b⟦cd⟧"],
     ),
+    "numbers as pandas saves them": ({"input_ids": [97.0, 98.0], "weight": "1E+00"}, ["⟦ab⟧"]),
+    "capitals": ({"Question": "Q", "Response": "A"}, [ANSWERED]),
     "completion_mask": ({"input_ids": IDS, "completion_mask": [0, 0, 1, 1]}, ["ab⟦cd⟧"]),
     "assistant_masks": ({"input_ids": IDS, "assistant_masks": [0, 1, 0, 1]}, ["a⟦b⟧c⟦d⟧"]),
     "loss_mask and labels": (
@@ -140,7 +142,7 @@ BAD = [
     ({"text": "ab", "labels": [-100, 98]}, "labels describes tokens"),
     ({"prompt": "a", "completion": "b", "label": False}, "must not be learnt"),
     ({"input_ids": [1, -1]}, "outside the model's vocabulary"),
-    ({"input_ids": [1, 2.0]}, "whole numbers"),
+    ({"input_ids": [1, 2.5]}, "whole numbers"),
     ({"input_ids": [1, 10**21]}, "too large"),
     ({"input_ids": [1, 2], "labels": [2, 3]}, "unshifted"),
     ({"input_ids": [1, 2], "loss_mask": [1]}, "has 1 values"),

@@ -82,7 +82,7 @@ def find(request: Request, but: Iterable[Path] = ()) -> Source:
         raise ValueError(f"the data {request.name!r} must be a file or a folder, not a stream.")
     if request.split:
         raise ValueError(
-            f"{path} is one file, and has no split {request.split!r}. Name a folder, or no split."
+            f"{path} is one file, and has no split {request.split!r}. Name a folder, or the split auto."
         )
     kind = request.format or formats.of_file(path) or formats.PROSE
     return Source(request.name, [File(path, kind)], request.column)
@@ -104,7 +104,10 @@ def _is_hub_name(name: str) -> bool:
 def _in_folder(request: Request, folder: Path, subset: str | None, but: Iterable[Path]) -> Source:
     found = {path.relative_to(folder).as_posix(): path for path in _walk(folder, but=but)}
     kinds = {name: formats.of_file(path) for name, path in found.items()}
-    files = {name: File(found[name], request.format or kind) for name, kind in kinds.items() if kind}
+    binary = (None, "parquet", "arrow") if request.format == formats.PROSE else (None,)
+    files = {
+        name: File(found[name], request.format or str(x)) for name, x in kinds.items() if x not in binary
+    }
     source = Source(request.name, list(files.values()), request.column)
     source.skip("binary", found.keys() - files.keys())
     if not files:

@@ -61,8 +61,10 @@ def csv_records(path: Path) -> Rows:
         else:
             usual = "\t" if ".tsv" in path.name.lower() else ","
             delimiter = max(usual + _DELIMITERS, key=first.count)
+        is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0  # As in "id, text".
+        lines = chain(before, [first], lines)
         yield from _csv_rows(
-            path, csv.reader(chain(before, [first], lines), delimiter=delimiter, strict=True)
+            path, csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         )
 
 
@@ -128,7 +130,7 @@ def _csv_rows(path: Path, reader: Any) -> Rows:
     try:
         for cells in reader:
             place, line = f"line {line}", reader.line_num + 1
-            if not any(map(str.strip, cells)):
+            if not any(map(str.strip, cells)) or cells == names:  # Joined files repeat their header.
                 continue
             if not names:
                 names = [cell.strip() for cell in cells]

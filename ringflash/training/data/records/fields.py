@@ -59,8 +59,12 @@ def structured(value: Any, name: str) -> Any:
 def switch(value: Any, name: str) -> bool:
     """A weight or a flag. A token is a target or is none, so there is no weight between 0 and 1."""
     word = str(value).strip().lower()
-    if word not in ("0", "0.0", "false", "1", "1.0", "true"):
+    try:
+        number = float({"false": "0", "true": "1"}.get(word, word))
+    except ValueError:
+        number = None
+    if number not in (0, 1):
         raise BadRecordError(
             f"{name} is {value!r:.40}, and only 0 and 1 can be used. To weigh data, use --data-weights."
         )
-    return word in ("1", "1.0", "true")
+    return number == 1

@@ -44,7 +44,15 @@ def kind_of(names: Collection[str]) -> tuple[str, ...] | None:
 
 def is_read(name: str) -> bool:
     """Whether a column of this name can matter. A table's other columns need not be loaded."""
-    return name in _FIELDS or decides_loss(name)
+    return name.lower() in _FIELDS or decides_loss(name)
+
+
+def with_usual_names(row: Record, column: str | None) -> Record:
+    """Spreadsheets and some datasets write "Text" or "PROMPT"."""
+    if "".join(row).islower():
+        return row
+    changed = {name for name in row if name != column and name.lower() not in row and is_read(name)}
+    return {name.lower() if name in changed else name: value for name, value in row.items()}
 
 
 def unread(row: Collection[str], content: tuple[str, ...]) -> list[str]:

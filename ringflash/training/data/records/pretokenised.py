@@ -92,10 +92,14 @@ def _same_length(values: NDArray[Any], name: str, ids: Numbers) -> NDArray[Any]:
 
 def _numbers(record: dict[str, Any], name: str) -> Numbers:
     values = structured(record[name], name)
-    kinds = {int, bool} if name == "attention_mask" else {int}
-    if not isinstance(values, list) or not set(map(type, values)) <= kinds:
+    if not isinstance(values, list) or not _are_whole(values, is_mask=name == "attention_mask"):
         raise BadRecordError(f"{name} must be a flat list of whole numbers.")
     try:
         return np.array(values, np.int64)
     except OverflowError:
         raise BadRecordError(f"{name} holds a number that is too large.") from None
+
+
+def _are_whole(values: list[Any], is_mask: bool) -> bool:
+    others = set(map(type, values)) - ({int, bool} if is_mask else {int})
+    return not others or (others == {float} and all(value % 1 == 0 for value in values))
