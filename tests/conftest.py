@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 GPU = torch.cuda.is_available()
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 CACHE = tempfile.TemporaryDirectory()  # so that no test meets the user's tuning files
 os.environ["XDG_CACHE_HOME"] = CACHE.name

@@ -1,6 +1,6 @@
 """`enable`: it checks a model and its options, and applies the patches."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -57,6 +57,7 @@ def enable(
         precision: "fp8" for attention's forward pass, as for `ringflash.attention`. Decoding keeps 16 bits.
         allow_untested: accept a model that is known neither to be exact nor to be wrong.
     """
+    options = {name: value for name, value in locals().items() if name != "model"}
     core = transformer_in(model)
     _check_options(checkpointing, offload, backend, precision)
     _check_ring(ring, strategy)
@@ -82,7 +83,15 @@ def enable(
         forward.install(core, tiled_loss)
         override(core, "generate", generate.generate)
         override(core, "get_compiled_call", cuda_graph.decoding_call)
+    if checkpointing and core is not backbone.backbone_of(core):
+        internals.keep_checkpointing(core)
+    vars(core)["ringflash_options"] = options
     return model
+
+
+def options_of(model: nn.Module) -> dict[str, Any] | None:
+    """The options that `enable` last got for this model, or None if it never did."""
+    return vars(transformer_in(model)).get("ringflash_options")
 
 
 def _check_options(checkpointing: bool, offload: bool, backend: str | None, precision: str | None) -> None:

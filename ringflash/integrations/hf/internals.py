@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -12,9 +13,12 @@ from transformers import PreTrainedModel, masking_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import TransformersKwargs
 
+from ringflash.integrations.hf.modules import override
+
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's new name and its old one
 CACHE = next(field.name for field in fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
 COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model's **kwargs may hold
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the new name and the old
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -49,11 +53,28 @@ def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any] | Non
 
 
 def checkpointing_of(layer: nn.Module) -> Any:
-    return getattr(layer, "_gradient_checkpointing_func", None)
+    return layer._gradient_checkpointing_func if getattr(layer, "gradient_checkpointing", False) else None
+
+
+def keep_checkpointing(model: PreTrainedModel) -> None:
+    """Make turning checkpointing off and on, as TRL does in each step, bring back the present kind."""
+    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    override(model, "_set_gradient_checkpointing", partial(_switch_checkpointing, checkpointed))
+
+
+def _switch_checkpointing(modules: list[Any], model: Any, stock: Any, enable: bool = True, **_: Any) -> None:
+    for module in modules:
+        module.gradient_checkpointing = enable
+
+
+def wants_plain_checkpointing(training_arguments: Any) -> bool:
+    """Whether Trainer is asked to checkpoint every layer, with no options of its own."""
+    asked = any(getattr(training_arguments, name, False) for name in _CHECKPOINTING)
+    return asked and not any(getattr(training_arguments, f"{name}_kwargs", None) for name in _CHECKPOINTING)
 
 
 def turn_off_checkpointing(training_arguments: Any) -> None:
-    for name in ("activation_checkpointing", "gradient_checkpointing"):  # the new name and the old
+    for name in _CHECKPOINTING:
         if hasattr(training_arguments, name):
             setattr(training_arguments, name, False)
 

@@ -31,6 +31,7 @@ class Decoded(NamedTuple):
     targets: Tensor | None  # the shifted labels
     layout: BatchLayout | None
     whole: bool  # The caller passed a whole batch, and expects the same results on every rank.
+    split: BatchSplit | None = None  # how that batch was divided
 
 
 @dataclass
@@ -90,7 +91,7 @@ def decode(
         with _keeping_shard(model, {name: arguments.get(name) for name in LABELS}, share_prompts) as request:
             outputs = run(**inputs)
         assert request.split is not None
-        return Decoded(outputs, request.split.targets, request.split.layout, whole=True)
+        return Decoded(outputs, request.split.targets, request.split.layout, True, request.split)
     mask, targets = shard_mask_in(arguments.get("attention_mask")), arguments.get("shift_labels")
     if targets is None and (labels := arguments.get("labels")) is not None:
         if mask is not None:

@@ -111,7 +111,7 @@ def _scores(
     model: PreTrainedModel, stock: Forward, arguments: dict[str, Any], request: ScoreRequest
 ) -> Tensor:
     head = _head(model, stock, arguments)
-    outputs, targets, layout, _ = _decode(model, head, arguments, share_prompts=True)
+    outputs, targets, layout, *_ = _decode(model, head, arguments, share_prompts=True)
     assert targets is not None and layout is not None
     return layout.restore(
         head.scores(outputs.last_hidden_state, targets, request.temperature, request.entropy)
@@ -121,7 +121,7 @@ def _scores(
 def _tiled_loss(model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -> Any:
     """A whole batch's loss is the ring's. A shard's is such that the mean over the ring is."""
     head = _head(model, stock, arguments)
-    outputs, targets, layout, whole = decoded = _decode(model, head, arguments)
+    outputs, targets, layout, whole, _ = decoded = _decode(model, head, arguments)
     assert targets is not None
     ring, routers = None if layout is None else layout.ring, outputs.get("router_logits")
     summed = head.summed_loss(outputs.last_hidden_state, targets, routers)

@@ -6,7 +6,7 @@ tiles, so those hooks must run once, around all tiles. A user's hooks must run o
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -58,6 +58,24 @@ class Hooks:
 def answering(module: nn.Module, answer: Callable[..., Any]) -> AbstractContextManager[None]:
     """Make `module(...)` call `answer` instead, and none of its hooks."""
     return replaced_method(module, "_compiled_call_impl", answer)
+
+
+class Reached(Exception):
+    """Ends a forward early, with the value that was wanted from it."""
+
+
+def stop(value: Any) -> NoReturn:
+    raise Reached(value)
+
+
+def run_until(module: nn.Module, forward: Callable[..., Any], /, **arguments: Any) -> Any:
+    """What `module` returns within `forward(**arguments)`, of which the rest does not run."""
+    with module.register_forward_hook(lambda _, __, outputs: stop(outputs)):
+        try:
+            forward(**arguments)
+        except Reached as reached:
+            return reached.args[0]
+    raise ValueError(f"The model's forward never calls its {type(module).__name__}, so it cannot be split.")
 
 
 def _select(table: Table, of_engine: bool) -> Table:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.patches.backbone import backbone_of
 from ringflash.integrations.hf.patches.head.balancing import Balancing
-from ringflash.integrations.hf.patches.head.hooks import Hooks, answering
+from ringflash.integrations.hf.patches.head.hooks import Hooks, Reached, answering, run_until, stop
 from ringflash.integrations.hf.whole_batch import LABELS
 from ringflash.memory.loss import AnyHead, Head, summed_loss, target_log_probs, token_scores
 from ringflash.memory.tiles import leaves_of
@@ -25,11 +25,7 @@ from ringflash.memory.tiles import leaves_of
 Forward = Callable[..., Any]
 
 _TRIAL_TOKENS = 4
-_NOT_FOR_TILES = (*LABELS, "num_items_in_batch", "logits_to_keep", "return_dict", "use_cache")
-
-
-class _Reached(Exception):
-    """Ends a model's forward early, with the value that was wanted from it."""
+_NOT_FOR_TILES = (*LABELS, "num_items_in_batch", "logits_to_keep", "skip_logits", "return_dict", "use_cache")
 
 
 class ModelHead:
@@ -56,7 +52,7 @@ class ModelHead:
         if is_stock and self._backbone is self._model.base_model:
             outputs = self._backbone(**inputs)
         else:
-            outputs = self._run_until_backbone(inputs)
+            outputs = run_until(self._backbone, self._stock, **inputs)
         self._outputs_type = type(outputs)
         return outputs
 
@@ -82,14 +78,6 @@ class ModelHead:
             return token_scores(hidden, targets, self._general(hidden), temperature, entropy)
 
         return self._hooks.with_weights(compute, hidden)
-
-    def _run_until_backbone(self, inputs: dict[str, Any]) -> Any:
-        with self._backbone.register_forward_hook(lambda _, __, outputs: _stop(outputs)):
-            try:
-                self._stock(**inputs)
-            except _Reached as reached:
-                return reached.args[0]
-        self._refuse(f"never calls its {type(self._backbone).__name__}")
 
     def _forward(self, hidden: Tensor, routers: Any = None, **arguments: Any) -> Any:
         """The model's forward, as if its backbone had returned `hidden`, of (tokens, width)."""
@@ -155,13 +143,13 @@ class ModelHead:
         labels = self._arguments[name]
 
         def loss_function(logits: Tensor, labels: Tensor, *_: Any, **kwargs: Any) -> NoReturn:
-            _stop(kwargs.get(name, labels))
+            stop(kwargs.get(name, labels))
 
         # A model that computes its loss without `loss_function` fails on the shapes, and shows nothing.
         with internals.own_loss(self._model, loss_function), suppress(IndexError, RuntimeError, ValueError):
             try:
                 self._forward(_trial_hidden(like), **self._arguments | {name: labels.clone()})
-            except _Reached as reached:
+            except Reached as reached:
                 labels = reached.args[0]
         if labels is None or not torch.equal(labels.to(like.device), self._arguments[name].to(like.device)):
             self._refuse("has a wrapped forward that changes the labels")
@@ -215,10 +203,6 @@ def _options(model: PreTrainedModel, backbone: nn.Module, arguments: dict[str, A
         for name, x in arguments.items()
         if name not in _NOT_FOR_TILES and (name not in inputs or isinstance(x, int | float | str))
     }
-
-
-def _stop(value: Any) -> NoReturn:
-    raise _Reached(value)
 
 
 def _trial_hidden(like: Tensor) -> Tensor:

@@ -1,0 +1,89 @@
+"""TRL's SFT, DPO and reward trainers on rings. Their losses and metrics are TRL's own code."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import trl
+from torch import nn
+
+from ringflash.integrations.hf.enabling import enable, options_of
+from ringflash.integrations.hf.modules import replaced_forward, transformer_in
+from ringflash.integrations.hf.trainer.mixin import RingMixin
+from ringflash.integrations.trl import fused_head
+
+
+class TRLMixin(RingMixin):
+    """Adds what TRL's trainers have beyond Trainer: a fused head, a reference model and more metrics."""
+
+    _shares_prompts = False  # whether rows that begin alike are the rule
+    _reference: nn.Module | None = None
+
+    @property
+    def ref_model(self) -> nn.Module | None:
+        return self._reference
+
+    @ref_model.setter
+    def ref_model(self, model: nn.Module | None) -> None:
+        """TRL loads, wraps and may run it within `__init__`. It computes as the trained model does."""
+        if model is not None and options_of(model) is None:
+            without_backward: dict[str, Any] = {"checkpointing": False, "offload": False, "ring": None}
+            enable(model, **(options_of(self.model) or {}) | without_backward)
+        self._reference = model
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._evaluates_filler:
+            return super().prediction_step(*args, **kwargs)
+        earlier = copy.deepcopy(self._metrics["eval"])
+        results = super().prediction_step(*args, **kwargs)
+        self._metrics["eval"] = earlier
+        return results
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        if self._evaluates_rings_apart:  # Each ring has a list of values for each metric, one a batch.
+            metrics = self._metrics["eval"]
+            everyone = self._processes.from_all_rings(list(metrics.items()))
+            metrics.clear()
+            for name, values in everyone:
+                metrics[name] += values
+        return output
+
+    @contextmanager
+    def _ring_step(self) -> Iterator[None]:
+        with super()._ring_step(), ExitStack() as stack:
+            for model in (self.model, self.ref_model):
+                if model is not None:
+                    stack.enter_context(fused_head.on_ring(model, self.ring, self._shares_prompts))
+            yield
+
+
+class SFTTrainer(TRLMixin, trl.SFTTrainer):
+    """TRL's SFTTrainer, with `ring=`. Each ring counts as one device."""
+
+
+class DPOTrainer(TRLMixin, trl.DPOTrainer):
+    """TRL's DPOTrainer, with `ring=`. Each ring counts as one device."""
+
+    _shares_prompts = True
+
+    def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        with self._ring_step():
+            return super().compute_ref_log_probs(*args, **kwargs)
+
+
+class RewardTrainer(TRLMixin, trl.RewardTrainer):
+    """TRL's RewardTrainer, with `ring=`. Each ring counts as one device."""
+
+    @contextmanager
+    def _ring_step(self) -> Iterator[None]:
+        core = transformer_in(self.model)
+        with super()._ring_step(), replaced_forward(core, partial(_without_margin, core.forward)):
+            yield
+
+
+def _without_margin(forward: Any, *args: Any, margin: Any = None, **kwargs: Any) -> Any:
+    """The loss reads `margin`. TRL passes it to the model too, which would warn that it has no effect."""
+    return forward(*args, **kwargs)
