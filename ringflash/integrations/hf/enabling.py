@@ -16,7 +16,15 @@ from ringflash.integrations.hf.modules import (
     transformer_in,
     unshare_config,
 )
-from ringflash.integrations.hf.patches import attention, backbone, recurrent, rope, temperature, tokenwise
+from ringflash.integrations.hf.patches import (
+    attention,
+    backbone,
+    other_kernels,
+    recurrent,
+    rope,
+    temperature,
+    tokenwise,
+)
 from ringflash.integrations.hf.patches.decoder import decoder_forward
 from ringflash.integrations.hf.patches.head import forward
 from ringflash.kernels.choice import checked_backend, is_fp8
@@ -83,6 +91,7 @@ def enable(
         forward.install(core, tiled_loss)
         override(core, "generate", generate.generate)
         override(core, "get_compiled_call", cuda_graph.decoding_call)
+    other_kernels.install(core)
     if checkpointing and core is not backbone.backbone_of(core):
         internals.keep_checkpointing(core)
     vars(core)["ringflash_options"] = options

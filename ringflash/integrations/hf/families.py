@@ -39,7 +39,8 @@ def is_tested(model: PreTrainedModel) -> bool:
     """Whether the model and its text decoder, which a vision-language model may choose, are in the sweep."""
     decoder = decoder_of(model)
     parts = [model] if type(decoder).__module__ == type(model).__module__ else [model, decoder]
-    return all(type(x).forward.__module__.startswith("transformers.") and _is_exact(x.config) for x in parts)
+    stock = ("transformers.", "liger_kernel.")  # Liger's forward differs only in how it takes the loss.
+    return all(type(x).forward.__module__.startswith(stock) and _is_exact(x.config) for x in parts)
 
 
 def takes_images(config: PreTrainedConfig) -> bool:

@@ -18,6 +18,7 @@ from ringflash.integrations.hf.modules import override
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's new name and its old one
 CACHE = next(field.name for field in fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
 COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model's **kwargs may hold
+KERNELIZING = ("set_use_kernels", "reset_kernels")  # methods that replace the layers' forwards
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the new name and the old
 
 
@@ -31,6 +32,14 @@ def attention_name(model: PreTrainedModel) -> str:
 
 def attention_is_replaceable(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
+
+
+def has_hub_kernel(module: nn.Module) -> bool:
+    return "_kernel_repo" in vars(module)
+
+
+def is_ligers(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith("liger_kernel.")
 
 
 def has_own_loss(model: PreTrainedModel) -> bool:

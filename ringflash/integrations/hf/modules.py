@@ -55,6 +55,14 @@ def override(module: nn.Module, method: str, function: Callable[..., Any]) -> No
     stock = getattr(module, method)
     names = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not be picklable.
     setattr(module, method, update_wrapper(_Override(function, module, stock), stock, names, updated=()))
+    if method == "forward":
+        vars(module).setdefault("ringflash_forwards", []).append(function)
+
+
+def override_again(module: nn.Module) -> None:
+    """Override a module's `forward` as before, after another library has replaced it."""
+    for function in vars(module).pop("ringflash_forwards", ()):
+        override(module, "forward", function)
 
 
 def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +74,7 @@ def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
 def remove_overrides(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop("ringflash_forwards", None)
         for method, value in list(vars(module).items()):
             while isinstance(value, _Override):
                 value = vars(module)[method] = value.args[-1]

@@ -91,6 +91,8 @@ def _mixer_forward(mixer: nn.Module, stock: Forward, *args: Any, **kwargs: Any) 
     kwargs = {name: mask.padding if x is mask else x for name, x in kwargs.items()}
     if mask.options is None:
         return stock(*args, **kwargs)
+    if internals.has_hub_kernel(mixer):  # A kernel for the whole layer calls none of the functions.
+        stock = partial(type(mixer).forward, mixer)
     for name in FUNCTIONS:
         _intercept(globals_of(mixer), name, partial(_dispatch, name))
     calls: Counter[str] = Counter()

@@ -56,6 +56,8 @@ def _is_plain_rms_norm(kind: Any) -> bool:
 
 def _fused_norm(norm: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     weight = norm.weight
+    if getattr(stock, "__func__", None) is not type(norm).forward:  # Another kernel, or a user's wrapper.
+        return stock(x, *args, **kwargs)
     if args or kwargs or (x.dtype, x.device, x.shape[-1:]) != (weight.dtype, weight.device, weight.shape):
         return stock(x, *args, **kwargs)
     return nn.functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon).to(x.dtype)

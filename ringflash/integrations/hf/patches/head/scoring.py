@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ringflash.checks import flag, real_number
 from ringflash.integrations.hf.modules import transformer_in
-from ringflash.integrations.hf.patches import backbone
+from ringflash.integrations.hf.patches import backbone, other_kernels
 from ringflash.integrations.hf.patches.head import forward
 from ringflash.integrations.hf.vision_inputs import IMAGE, VIDEO
 from ringflash.ring import Ring
@@ -49,6 +49,7 @@ def log_probs(
     if not real_number("temperature", temperature) > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}.")
     inputs, request = _inputs(batch), forward.ScoreRequest(temperature, flag("entropy", entropy))
+    other_kernels.restore(transformer_in(model))
     with backbone.splitting(model, ring):
         of_next = model(**inputs, ringflash_scores=request)
     mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
