@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ringflash.checks import checked_softcap, flag, instance_of, real_number, whole_number
+from ringflash.distributed.dtensors import HeadShards, is_dtensor
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.kernels.contract import DTYPES
 from ringflash.masks.spans import Spans, is_integer_tensor
@@ -39,7 +40,8 @@ def attention(
     """Exact attention over tensors of shape (batch, tokens, heads, dim), with any strides.
 
     Args:
-        q: the queries. Their heads must be a multiple of the keys'.
+        q: the queries. Their heads must be a multiple of the keys'. With tensor parallelism, q, k and v may
+            be DTensors that are sharded by heads, and the results are too.
         k: the keys.
         v: the values, whose `dim` may differ from the keys'.
         causal: see no later key. The last query stands where the last key does.
@@ -64,16 +66,24 @@ def attention(
         The output, (batch, tokens, heads, dim of v). A query that sees no key gives zeros.
     """
     q, k, v = _checked_inputs(q, k, v)
-    dropout = _checked_dropout(dropout)
+    dropout, lengths = _checked_dropout(dropout), checked_documents(documents, layout)
+    handle = None if layout is None else instance_of("layout", layout, Layout).handle
+    sinks, slopes = _per_head("sinks", sinks, q), _checked_slopes(alibi_slopes, q)
+    dropout_seed, shards = _seed(seed, dropout, q.device), None
+    if is_dtensor(q) or is_dtensor(k) or is_dtensor(v) or is_dtensor(sinks) or is_dtensor(slopes):
+        shards = HeadShards(q, k, v, () if layout is None else layout.ring.comm.ranks)
+        q, k, v = shards.of_inputs(q, k, v)
+        sinks, slopes = shards.of_last_dimension(sinks), shards.of_last_dimension(slopes)
+        dropout_seed = None if dropout_seed is None else shards.own_seed(dropout_seed)
     call = Call(
         q,
         k,
         v,
-        sinks=_per_head("sinks", sinks, q),
-        slopes=_checked_slopes(alibi_slopes, q),
-        seed=_seed(seed, dropout, q.device),
-        documents=checked_documents(documents, layout),
-        layout=None if layout is None else instance_of("layout", layout, Layout).handle,
+        sinks=sinks,
+        slopes=slopes,
+        seed=dropout_seed,
+        documents=lengths,
+        layout=handle,
         spans=None if spans is None else instance_of("spans", spans, Spans)._handle,
         causal=flag("causal", causal),
         window=None if window is None else whole_number("window", window, least=1),
@@ -90,6 +100,8 @@ def attention(
     if dropout:
         # Backward keeps the unscaled output: where a key has all the weight, only that cancels dP exactly.
         out = out * (1 / (1 - dropout))
+    if shards:
+        out, lse = shards.joined(out, 2), shards.joined(lse, 1)
     return (out, lse) if return_lse else out
 
 

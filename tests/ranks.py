@@ -74,9 +74,16 @@ class Pool:
         """After the first failure, the other ranks get `grace` more seconds."""
         return self._call((function, args, kwargs), timeout, grace)[0]
 
-    def _call(self, job, timeout, grace):
+    def send(self, function, *args):
+        """Start a function that is to end the ranks, and do not wait for them."""
+        self._send((function, args, {}))
+
+    def _send(self, job):
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps(job))
+
+    def _call(self, job, timeout, grace):
+        self._send(job)
         results, failures = [None] * len(self._pipes), []
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         deadline = time.monotonic() + timeout

@@ -1,4 +1,4 @@
-"""What the three programs share: their arguments, and a text cut into samples."""
+"""What the programs for a Transformers model share: their arguments, and a text cut into samples."""
 
 import argparse
 from pathlib import Path
@@ -14,6 +14,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--tokens", type=int, default=32768, help="the length of a sample")
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--out", default="runs/tuned", help="where the result goes")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher adds it.
     return parser
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ringflash import textfiles
 from ringflash.cli import launch
-from ringflash.distributed.errors import RingFaultError
+from ringflash.distributed import faults, launchers
 
 
 class Command(NamedTuple):
@@ -44,8 +44,9 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` name, and report bad input in one line."""
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (ValueError, OSError, MemoryError, FloatingPointError, RingFaultError) as error:
+        with faults.supervised(launch.fail_by):
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         launch.fail(str(error) or type(error).__name__)
     except ModuleNotFoundError as error:
         launch.fail(f"{error}. {_remedy(error.name)}")
@@ -60,6 +61,8 @@ def _remedy(missing: str | None) -> str:
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments and arguments[0].startswith("--local_rank="):  # DeepSpeed's launcher adds it.
+        del arguments[0]
     if arguments == ["--version"]:
         print("ringflash", metadata.version("ringflash"))
     elif (name := _command_name(arguments)) is None:
@@ -75,8 +78,8 @@ def _run_command(name: str, flags: list[str]) -> None:
     module = importlib.import_module(command.module)
     given = parse(module.Options, flags, name, command.summary, command.takes_recipe)
     options = module.Options(**given)
-    if launch.under_torchrun():
-        launch.join(given.get("ranks"))
+    if place := launchers.find():
+        launch.join(place, given.get("ranks"))
     elif command.starts_ranks and (ranks := getattr(options, "ranks", None)) not in (None, 1):
         launch.start(ranks, [*name.split(), *flags])
         return

@@ -1,5 +1,6 @@
 """`ringflash doctor`: runs the checks on every rank, and prints their report."""
 
+import os
 import platform
 import socket
 from collections.abc import Iterator
@@ -8,9 +9,9 @@ from importlib import metadata
 
 import torch
 
-from ringflash.distributed import bootstrap
+from ringflash.distributed import bootstrap, launchers
 from ringflash.distributed.errors import group_by_value
-from ringflash.doctor import kernels, links
+from ringflash.doctor import kernels, links, nodes
 from ringflash.monitor import backends, peers
 from ringflash.ring import Ring
 
@@ -35,7 +36,11 @@ def main(options: Options) -> None:
     ring = Ring(timeout=options.timeout)
     dtype = torch.bfloat16 if ring.device.type == "cuda" else torch.float32
     _section("Versions", dict(_versions()))
+    everyone = peers.gather(nodes.own_node())
+    _section("Job", _job(everyone))
     _section("Devices", _device(ring.device))
+    for warning in nodes.warnings(everyone, bootstrap.sharing_gpus()):
+        _say(f"  warning: {warning}")
     _section("Back end", {"attention": backends.explain(ring.device, dtype, options.head_size)})
     results = kernels.check_all(ring, dtype, options.head_size)
     _section("Kernels, against float64", results)
@@ -60,12 +65,25 @@ def _versions() -> Iterator[tuple[str, str]]:
         yield "NCCL", ".".join(map(str, torch.cuda.nccl.version()))
 
 
+def _job(everyone: list[nodes.Node]) -> dict[str, str]:
+    launch, machines = launchers.find(), {node.machine for node in everyone}
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("NCCL_", "GLOO_", "MASTER_"))
+        and not (name == "NCCL_HOSTID" and bootstrap.sharing_gpus())
+    }
+    launcher = launch.launcher if launch else "none"
+    return {"launcher": launcher, "ranks": f"{len(everyone)}, on {len(machines)} node(s)", **variables}
+
+
 def _device(device: torch.device) -> dict[str, str]:
     found = {"host": socket.gethostname(), "GPU": "none, so ringflash runs on the CPU"}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         found["GPU"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}"
         found["GPU"] += ", shared by several ranks" * bootstrap.sharing_gpus()
+        found["visible GPUs"] = str(torch.cuda.device_count())
     return found
 
 
@@ -74,7 +92,7 @@ def _section(title: str, ours: dict[str, str]) -> None:
     everyone, lines = peers.gather(ours), []
     for name in dict.fromkeys(name for theirs in everyone for name in theirs):
         values = group_by_value({rank: theirs.get(name, "none") for rank, theirs in enumerate(everyone)})
-        lines += [f"  {name:<20}{value}{f' ({ranks})' * (len(values) > 1)}" for ranks, value in values]
+        lines += [f"  {name:<19} {value}{f' ({ranks})' * (len(values) > 1)}" for ranks, value in values]
     _say(title, *lines)
 
 

@@ -1,23 +1,23 @@
 """Starting a command's local ranks through torchrun, and ending a rank that fails."""
 
-import hashlib
 import logging
 import os
 import signal
-import socket
 import sys
+import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import torch.distributed as dist
+from ringflash.distributed import faults, launchers
+from ringflash.distributed.errors import RingFaultError
+from ringflash.distributed.launchers import LOOPBACK, Launch
+from ringflash.distributed.rendezvous import serve_store
 
-_LOOPBACK = "127.0.0.1"
-
-
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_failing = threading.RLock()  # The main thread and the job's monitor may both meet a fault.
 
 
 def start(ranks: int, arguments: list[str]) -> None:
@@ -29,9 +29,9 @@ def start(ranks: int, arguments: list[str]) -> None:
     if ranks < 1:
         raise ValueError(f"ranks is {ranks}, and must be at least 1.")
     _prepare_environment(ranks)
-    store = _loopback_store()
+    store = serve_store(0, loopback=True)  # on a free port. torchrun adopts it in place of its own.
     logging.disable(logging.ERROR)  # The ranks explain their own failures.
-    place = [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", f"--nproc-per-node={ranks}"]
+    place = [f"--master-addr={LOOPBACK}", f"--master-port={store.port}", f"--nproc-per-node={ranks}"]
     try:
         torchrun.run(torchrun.parse_args([*place, "-m", "--", "ringflash", *arguments]))
     except SignalException as stop:
@@ -43,23 +43,46 @@ def start(ranks: int, arguments: list[str]) -> None:
         sys.exit(failure.exitcode)
 
 
-def join(ranks: int | None) -> None:
-    """Check `--ranks` against the job that torchrun started, and never outlive torchrun."""
-    world = int(os.environ["WORLD_SIZE"])
-    if ranks not in (None, world, int(os.environ.get("LOCAL_WORLD_SIZE", world))):
-        raise ValueError(f"ranks is {ranks}, but torchrun started {world}. Leave it out.")
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+def join(launch: Launch, ranks: int | None) -> None:
+    """Check `--ranks` against the job that a launcher started, and never outlive torchrun."""
+    if ranks not in (None, launch.size, launch.local_size):
+        raise ValueError(f"ranks is {ranks}, but {launch.launcher} started {launch.size}. Leave it out.")
+    if launch.launcher == "torchrun":
         threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
 
 
+def warn_if_a_last_save_may_be_cut_short() -> None:
+    if not (launch := launchers.find()) or launch.launcher != "torchrun" or launch.rank > 0:
+        return
+    from torch.distributed.launcher import LaunchConfig
+
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        remedy = "This version of torch cannot wait longer, so rely on --save-every"
+    elif _GRACE not in os.environ:
+        remedy = f"Give it longer with {_GRACE}=1800"
+    else:
+        return
+    print(f"warning: after SIGTERM, torchrun gives the last save 30 s by default. {remedy}.", file=sys.stderr)
+
+
 def fail(message: str) -> NoReturn:
-    """Print an error, once however many ranks meet it, and exit."""
-    if _first_to_say(message):
-        print(f"ringflash: error: {message}", file=sys.stderr, flush=True)
-    if under_torchrun():
-        sys.stdout.flush()
-        os._exit(1)  # An orderly exit can wait for ever on transfers that no peer will answer.
+    """Print an error, once on each node, and end all ranks of the job."""
+    launch = None
+    with suppress(ValueError):  # The error may be about the launcher's variables.
+        launch = launchers.find()
+    with _failing:
+        if _first_to_fail(launch):
+            print(f"ringflash: error: {message}", file=sys.stderr, flush=True)
+        if launch:
+            faults.leave(f"rank {launch.rank} failed: {message}")
+            sys.stdout.flush()
+            os._exit(1)  # An orderly exit can wait for ever on transfers that no peer will answer.
     sys.exit(1)
+
+
+def fail_by(fault: RingFaultError) -> NoReturn:
+    """Each rank sees a fault from its own side, so all give the account of the first."""
+    fail(faults.announce(str(fault)))
 
 
 def _prepare_environment(ranks: int) -> None:
@@ -69,20 +92,7 @@ def _prepare_environment(ranks: int) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if linux else "lo0")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # After SIGTERM the ranks finish their step and save, which can take more than torchrun's 30 s.
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
-
-
-def _loopback_store() -> dist.TCPStore:
-    """A store on a free port, which torchrun adopts. Its own would listen on every interface."""
-    listener = socket.create_server((_LOOPBACK, 0))
-    return dist.TCPStore(
-        _LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    os.environ.setdefault(_GRACE, "1800")
 
 
 def _exit_with(parent: int) -> None:
@@ -92,14 +102,18 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _first_to_say(message: str) -> bool:
-    """Whether no other rank of this node has printed the message. Each leaves a file in torchrun's folder."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if not error_file:
+def _first_to_fail(launch: Launch | None) -> bool:
+    """Whether no other rank of this node has just printed an error. The first leaves a file behind."""
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        marker = Path(error_file).parent.parent / "ringflash-failed"  # in the folder of this attempt
+    elif launch and launch.launcher != launchers.UNKNOWN:
+        marker = Path(tempfile.gettempdir(), f"ringflash-failed-{os.getppid()}")
+    else:
         return True
-    digest = hashlib.sha256(message.encode(errors="replace")).hexdigest()
     try:
-        (Path(error_file).parent.parent / digest).touch(exist_ok=False)
+        if marker.exists() and time.time() - marker.stat().st_mtime > 60:  # Process ids come round again.
+            marker.unlink()
+        marker.touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True

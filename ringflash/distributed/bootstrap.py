@@ -1,31 +1,49 @@
 """This process's place in the job: its device, and the start of torch.distributed."""
 
+import json
+import logging
 import os
 import socket
 import sys
-import time
+from collections import Counter
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-# Start-up gets at least this long, even if the ring's timeout is shorter: ranks load at their own pace.
-START_SECONDS = 120.0
+from ringflash.distributed import launchers
+from ringflash.distributed.channels import set_group_timeouts
+from ringflash.distributed.errors import name_ranks
+from ringflash.distributed.launchers import Launch
+from ringflash.distributed.rendezvous import START_SECONDS, meet, open_store
+
+DEFAULT_TIMEOUT = 600
+
+log = logging.getLogger("ringflash")
+_sharing: list[int] = []  # the ranks that do not have a GPU to themselves
 
 
-def initialize(timeout: float = 600) -> torch.device:
-    """Start torch.distributed if torchrun launched us and nobody has; return the rank's device."""
-    if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        _start(timeout)
+def initialize(timeout: float = DEFAULT_TIMEOUT) -> torch.device:
+    """Start torch.distributed if a launcher started us and nobody has; return the rank's device."""
+    launch = launchers.find()
+    # With this, NCCL starts the kernels of different communicators in the order of the host's calls, which is
+    # the same on every rank. Without it, a ring's transfer and an all-gather of ZeRO or FSDP can deadlock.
+    if launch or dist.is_initialized():
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    if launch and not dist.is_initialized():
+        _start(launch, max(timeout, START_SECONDS))
+        set_group_timeouts(timeout)
+    elif dist.is_initialized() and timeout != DEFAULT_TIMEOUT:  # A default must not undo a program's choice.
+        set_group_timeouts(timeout)
     if not torch.cuda.is_available() or (dist.is_initialized() and not _world_serves_gpus()):
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
-        torch.cuda.set_device(_gpu_index())
+    if torch.cuda.current_device() == 0:
+        torch.cuda.set_device(_gpu_index(launch))
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def initialize_single_process(device: torch.device) -> None:
-    """Outside torchrun, give a framework that needs torch.distributed a world of one."""
+    """Without a launcher, give a framework that needs torch.distributed a world of one."""
     if not dist.is_initialized():
         _prefer_loopback()
         backend = "nccl" if device.type == "cuda" else "gloo"
@@ -34,30 +52,25 @@ def initialize_single_process(device: torch.device) -> None:
 
 
 def sharing_gpus() -> bool:
-    """Whether this node runs more ranks than it has GPUs, so that ranks take turns on them."""
-    return torch.cuda.is_available() and _local_ranks() > torch.cuda.device_count()
+    """Whether any ranks of the job take turns on one GPU."""
+    return bool(_sharing)
 
 
-def _start(timeout: float) -> None:
-    one_node = _local_ranks() == int(os.environ["WORLD_SIZE"])
-    if one_node:
+def _start(launch: Launch, seconds: float) -> None:
+    launchers.export(launch)
+    if launch.on_one_node:
         _prefer_loopback()
-    if sharing_gpus():
-        _let_nccl_share(one_node)
+    job = dist.PrefixStore("ringflash", open_store(launch, seconds))
+    store = meet(job, range(launch.size), launch.rank, seconds)
     if torch.cuda.is_available():
-        torch.cuda.set_device(_gpu_index())
-    start_timeout = timedelta(seconds=max(timeout, START_SECONDS))
-    store, rank, size = next(dist.rendezvous("env://", timeout=start_timeout))
-    store.set_timeout(start_timeout)
+        _take_gpu(launch, store)
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
-        store=dist.PrefixStore(f"attempt{_attempt(store, rank, size, start_timeout)}", store),
-        rank=rank,
-        world_size=size,
-        timeout=start_timeout,
+        store=store,
+        rank=launch.rank,
+        world_size=launch.size,
+        timeout=timedelta(seconds=seconds),
     )
-    assert dist.group.WORLD is not None
-    dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
 
 
 def _prefer_loopback() -> None:
@@ -65,48 +78,44 @@ def _prefer_loopback() -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def _attempt(store: dist.Store, rank: int, size: int, start_timeout: timedelta) -> int:
-    """A number that all ranks of this launch share, and no earlier launch had.
-
-    torchrun may keep its store when it restarts workers, dead ranks' addresses included, and its
-    count of restarts can differ between nodes. So every process takes a ticket from a counter in the
-    store, and rank 0 tells the holder of each new ticket its own, which is that number.
-    """
-    ticket = store.add("ringflash/tickets", 1)
-    if rank > 0:
-        attempt = int(store.get(f"ringflash/answer/{ticket}"))
-        store.add(f"ringflash/answered/{attempt}", 1)
-        return attempt
-    answered, deadline = max(ticket - size, 0), time.monotonic() + start_timeout.total_seconds()
-    while (arrived := 1 + store.add(f"ringflash/answered/{ticket}", 0)) < size:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {arrived} of {size} ranks started within {start_timeout}.")
-        drawn = store.add("ringflash/tickets", 0)
-        for other in range(answered + 1, drawn + 1):
-            store.set(f"ringflash/answer/{other}", str(ticket))
-        answered = drawn
-        time.sleep(0.02)
-    return ticket
+def _take_gpu(launch: Launch, store: dist.Store) -> None:
+    """Counting visible GPUs cannot tell sharing from one GPU a task, so the ranks compare UUIDs."""
+    torch.cuda.set_device(index := _gpu_index(launch))
+    # Others take LOCAL_RANK for the index of the GPU, and DeepSpeed insists that Open MPI's is equal to it.
+    for name in {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys():
+        os.environ[name] = str(index)
+    gpu = f"{socket.gethostname()}/{torch.cuda.get_device_properties(index).uuid}"
+    store.set(f"gpu/{launch.rank}", json.dumps([gpu, os.environ.get("NCCL_HOSTID")]))
+    places = [tuple(json.loads(x)) for x in store.multi_get([f"gpu/{rank}" for rank in range(launch.size)])]
+    users, alike = Counter(gpu for gpu, _ in places), Counter(places)
+    if clash := [rank for rank, place in enumerate(places) if place[1] and alike[place] > 1]:
+        raise ValueError(
+            f"{name_ranks(clash)} share a GPU, which NCCL allows only if each has its own NCCL_HOSTID. "
+            "Unset that variable, or give each rank a GPU."
+        )
+    _sharing[:] = [rank for rank, (gpu, _) in enumerate(places) if users[gpu] > 1]
+    if _sharing:
+        _let_nccl_share(launch)
 
 
-def _let_nccl_share(one_node: bool) -> None:
+def _let_nccl_share(launch: Launch) -> None:
     """NCCL refuses two ranks on one GPU unless each seems to be on a host of its own."""
-    os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank{os.environ['RANK']}"
-    os.environ["NCCL_NVLS_ENABLE"] = "0"
-    if one_node:
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-        os.environ["NCCL_IB_DISABLE"] = "1"
-    # DeepSpeed and others take LOCAL_RANK for the index of the GPU.
-    os.environ["LOCAL_RANK"] = str(_gpu_index())
+    variables = {"NCCL_HOSTID": f"{socket.gethostname()}-rank{launch.rank}", "NCCL_NVLS_ENABLE": "0"}
+    if launch.on_one_node:
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    if launch.rank == 0:
+        log.warning(
+            "%s share a GPU with another rank, so NCCL sends over the network, which is slow.",
+            name_ranks(_sharing),
+        )
 
 
 def _world_serves_gpus() -> bool:
     return str(dist.get_backend()) != "gloo"
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _gpu_index() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+def _gpu_index(launch: Launch | None) -> int:
+    local_rank = launch.local_rank if launch else int(os.environ.get("LOCAL_RANK", 0))
+    return local_rank % torch.cuda.device_count()

@@ -5,7 +5,7 @@ They are built directly, because `new_group` needs every rank of the job and one
 
 import atexit
 import contextlib
-from collections import Counter
+import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -14,23 +14,45 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringflash.distributed.bootstrap import START_SECONDS
-
 Messages = Sequence[tuple[int, Tensor]]  # a peer, and a contiguous tensor that is not empty
+_BACKENDS = ("ProcessGroupGloo", "ProcessGroupNCCL")
 _UNUSED_TAG = 2**30
-_opened: Counter[tuple[Any, ...]] = Counter()
+_CONNECTION_BYTES = 400 << 20  # about what NCCL allocates for a peer on the same node
+_numbers = itertools.count()
 
 
 def job_store() -> dist.Store:
     return dist.PrefixStore("ringflash", dist.distributed_c10d._get_default_store())
 
 
+def set_group_timeouts(seconds: float) -> None:
+    """For the job's process groups, and those made later, as by DeepSpeed or a mesh: they inherit none."""
+    c10d: Any = dist.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout = timedelta(seconds=seconds)
+    for backend in _job_backends():
+        backend._set_default_timeout(timeout)
+
+
+def a_job_group_has_failed() -> bool:
+    """Whether a collective on GPUs has failed or timed out, in any of the job's process groups."""
+    with contextlib.suppress(RuntimeError):  # Another thread may be making or destroying a group.
+        return any(type(x).__name__ == "ProcessGroupNCCL" and _has_failed(x) for x in _job_backends())
+    return False
+
+
+def _job_backends() -> list[Any]:
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    return [backend for backend in backends if type(backend).__name__ in _BACKENDS]
+
+
 class GlooChannel:
     """A channel for CPU tensors. Waiting blocks the host."""
 
-    def __init__(self, ranks: tuple[int, ...], timeout: float, limit: float) -> None:
-        start_timeout = timedelta(seconds=max(timeout, START_SECONDS))
-        self._group: Any = dist.ProcessGroupGloo(*_rendezvous("gloo", ranks), start_timeout)
+    def __init__(self, store: dist.Store, ranks: tuple[int, ...], seconds: float, limit: float) -> None:
+        """Connecting may take `seconds`, and a wait `limit`."""
+        rank = ranks.index(dist.get_rank())
+        self._group: Any = dist.ProcessGroupGloo(store, rank, len(ranks), timedelta(seconds=seconds))
         self._group._set_default_timeout(timedelta(seconds=limit))
         self.limit = timedelta(seconds=limit)
 
@@ -46,23 +68,30 @@ class GlooChannel:
 
 
 class NcclChannel:
-    """A channel for GPU tensors, on a high-priority stream. Waiting blocks only the current stream."""
+    """A channel for GPU tensors, on a high-priority stream. Waiting blocks only the current stream.
 
-    def __init__(self, ranks: tuple[int, ...], device: torch.device, limit: float) -> None:
-        store, rank, size = _rendezvous("nccl", ranks)
+    A connection costs GPU memory, so two ranks get one only at their first message, which blocks the host.
+    The collectives need no more than each rank's neighbours.
+    """
+
+    def __init__(self, store: dist.Store, ranks: tuple[int, ...], device: torch.device, limit: float) -> None:
         options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout, options.global_ranks_in_group = timedelta(seconds=limit), list(ranks)
-        options.group_name = f"ringflash{_opened.total()}"
-        self._group = cast(Any, dist.ProcessGroupNCCL(store, rank, size, options))
+        options.group_name = f"ringflash{next(_numbers)}"
+        self._group = cast(
+            Any, dist.ProcessGroupNCCL(store, ranks.index(dist.get_rank()), len(ranks), options)
+        )
+        self._device, self._connected = device, set[int]()
         atexit.register(self._group.abort)  # an orderly end would wait for peers that may be gone
-        # NCCL connects two ranks at their first message and blocks the host meanwhile, so connect all now.
-        warm_up = torch.zeros(2, size, 1, device=device)
-        self._group.allreduce([warm_up]).wait()
-        sends, receives = ([(peer, x[peer]) for peer in range(size) if peer != rank] for x in warm_up)
-        self.post(sends, receives).wait()
+        # The first call makes the communicator, and so must involve every rank.
+        self.all_gather(list(torch.zeros(len(ranks), 1, device=device)), torch.zeros(1, device=device)).wait()
         torch.cuda.current_stream(device).synchronize()
 
     def post(self, sends: Messages, receives: Messages) -> Any:
+        if new := {peer for peer, _ in (*sends, *receives)} - self._connected:
+            self._connected |= new
+            if torch.cuda.mem_get_info(self._device)[0] < len(new) * _CONNECTION_BYTES:
+                torch.cuda.empty_cache()  # NCCL cannot use what torch's allocator holds in reserve.
         self._group._start_coalescing()
         for peer, x in receives:
             self._group.recv([_bytes(x)], peer, 0)
@@ -70,15 +99,18 @@ class NcclChannel:
             self._group.send([_bytes(x)], peer, 0)
         return self._group._end_coalescing()
 
+    def all_gather(self, everyone: Sequence[Tensor], x: Tensor) -> Any:
+        return self._group.allgather([list(map(_bytes, everyone))], [_bytes(x)])
+
+    def reduce_scatter(self, total: Tensor, parts: Sequence[Tensor]) -> Any:
+        return self._group.reduce_scatter([total], [list(parts)])
+
     def has_failed(self) -> bool:
-        return self._group.get_error().name != "SUCCESS"
+        return _has_failed(self._group)
 
 
-def _rendezvous(kind: str, ranks: tuple[int, ...]) -> tuple[dist.Store, int, int]:
-    """A part of the store that these ranks alone use, and this process's place among them."""
-    _opened[kind, ranks] += 1
-    store = dist.PrefixStore(f"{kind}/{hash(ranks)}/{_opened[kind, ranks]}", job_store())
-    return store, ranks.index(dist.get_rank()), len(ranks)
+def _has_failed(nccl: Any) -> bool:
+    return nccl.get_error().name != "SUCCESS"
 
 
 def _bytes(x: Tensor) -> Tensor:

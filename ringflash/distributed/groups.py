@@ -1,11 +1,18 @@
 """Which ranks of the job share this rank's sequence, and which hold other sequences."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ringflash.checks import whole_number
 from ringflash.distributed.errors import name_ranks
+
+_SAME_DATA = ("cp", "tp", "pp")  # ranks that differ only in these dimensions of a mesh read the same samples
+_OTHER_DATA = ("dp", "ddp", "fsdp", "replicate", "shard")  # also with a suffix, as in "dp_shard"
 
 
 class Groups(NamedTuple):
@@ -32,6 +39,47 @@ def find_groups(size: int | None, group: Any, data_group: Any) -> Groups:
             f"data_group and rank {rank}'s ring both hold {name_ranks(shared)}. "
             "A data group holds one rank of each ring."
         )
+    return Groups(ring, data, data)
+
+
+def as_mesh(mesh: DeviceMesh | Mapping[str, int], device: torch.device) -> DeviceMesh:
+    """The caller's mesh, or a new one with these sizes. It holds the whole job, and its names are known."""
+    if not isinstance(mesh, DeviceMesh | Mapping):
+        raise TypeError(
+            f"mesh must be a DeviceMesh, or a dict of its sizes by name, not {type(mesh).__name__}."
+        )
+    if isinstance(mesh, DeviceMesh):
+        names, sizes = mesh.mesh_dim_names or (), tuple(mesh.shape)
+    else:
+        names, sizes = tuple(mesh), tuple(whole_number(f"mesh[{k!r}]", n, least=1) for k, n in mesh.items())
+    if "cp" not in names:
+        raise ValueError(f'The mesh needs a dimension named "cp", which is the ring, but has {list(names)}.')
+    for name in names:
+        if name not in _SAME_DATA and str(name).partition("_")[0] not in _OTHER_DATA:
+            raise ValueError(
+                f"Cannot tell whether ranks along the mesh's dimension {name!r} read the same data. "
+                'Name it "tp" or "pp" if they do, and "dp" or "dp_..." if they do not.'
+            )
+    if math.prod(sizes) != (world := dist.get_world_size()):
+        raise ValueError(
+            f"The mesh {dict(zip(names, sizes, strict=True))} has {math.prod(sizes)} rank(s), but the job "
+            f"has {world}. Pass a mesh of the whole job."
+        )
+    return (
+        mesh if isinstance(mesh, DeviceMesh) else init_device_mesh(device.type, sizes, mesh_dim_names=names)
+    )
+
+
+def groups_on(mesh: DeviceMesh, size: int | None) -> Groups:
+    names, place = mesh.mesh_dim_names or (), mesh.get_coordinate() or ()
+
+    def along(dimensions: set[str]) -> tuple[int, ...]:
+        index = tuple(slice(None) if name in dimensions else n for name, n in zip(names, place, strict=True))
+        return tuple(mesh.mesh[index].flatten().tolist())
+
+    ring, data = along({"cp"}), along(set(names) - set(_SAME_DATA))
+    if size not in (None, len(ring)):
+        raise ValueError(f'size is {size}, but the mesh\'s "cp" has {len(ring)} ranks. Leave size out.')
     return Groups(ring, data, data)
 
 

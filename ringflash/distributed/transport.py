@@ -7,6 +7,7 @@ ever.
 import atexit
 import json
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,10 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringflash.distributed.channels import GlooChannel, Messages, NcclChannel
+from ringflash.distributed.channels import GlooChannel, Messages, NcclChannel, job_store
 from ringflash.distributed.diagnostics.stream_markers import StreamMarker
 from ringflash.distributed.diagnostics.watchdog import COMPILE_SECONDS, CommWatchdog, Wait
 from ringflash.distributed.errors import RingFaultError, name_ranks
+from ringflash.distributed.rendezvous import START_SECONDS, meet
 from ringflash.distributed.signatures import MessageTag
 from ringflash.timing import WAIT, timed
 
@@ -40,10 +42,22 @@ class Communicator:
         assert not sends and not receives, "a single rank has no peers"
         return lambda: None
 
+    def exchange_within(
+        self, peers: range, sends: Messages, receives: Messages, tag: MessageTag
+    ) -> WaitFunction:
+        """`exchange` inside a subgroup of these `peers`, such as a Ulysses group."""
+        return self.exchange(sends, receives, tag)
+
+    def open(self, device: torch.device, peers: range) -> None:
+        """Make these peers' channel for `device` now, and not at their first transfer. All call it."""
+
     @contextmanager
-    def overlap(self, sends: Messages, receives: Messages, tag: MessageTag) -> Iterator[None]:
+    def overlap(
+        self, sends: Messages, receives: Messages, tag: MessageTag, within: range | None = None
+    ) -> Iterator[None]:
         """Start the transfers, run the block beside them, and then wait for them."""
-        wait = self.exchange(sends, receives, tag)
+        exchange = self.exchange if within is None else partial(self.exchange_within, within)
+        wait = exchange(sends, receives, tag)
         try:
             yield
         finally:
@@ -59,8 +73,14 @@ class Communicator:
         """Every rank's `x`, which must have one shape. A text is taken as the tag's purpose."""
         x = x.detach().contiguous()
         everyone = [torch.empty_like(x) for _ in self.ranks]
-        self.all_to_all([x] * self.size, everyone, MessageTag.of(tag) if isinstance(tag, str) else tag)
+        self._all_gather(everyone, x, MessageTag.of(tag) if isinstance(tag, str) else tag)
         return everyone
+
+    def reduce_scatter(self, parts: Tensor, tag: MessageTag) -> Tensor:
+        """The sum of all ranks' `parts[self.rank]`. `parts` is contiguous, and has one shape on all."""
+        shares = torch.empty_like(parts)
+        self.all_to_all(parts.unbind(), shares.unbind(), tag)
+        return shares.sum(0)
 
     def gather_values(self, value: Any, tag: MessageTag) -> dict[int, Any]:
         """Every rank's JSON value, by its rank in the job."""
@@ -71,27 +91,40 @@ class Communicator:
         self.all_to_all([ours] * self.size, texts, tag)
         return {rank: json.loads(bytes(text.tolist())) for rank, text in zip(self.ranks, texts, strict=True)}
 
+    def _all_gather(self, everyone: list[Tensor], x: Tensor, tag: MessageTag) -> None:
+        self.all_to_all([x] * self.size, everyone, tag)
+
 
 class _ConnectedCommunicator(Communicator):
+    """A subgroup has an NCCL communicator of its own.
+
+    In one that spans nodes, NCCL gives every peer the network's few channels, even a peer on NVLink.
+    """
+
     def __init__(
-        self, ranks: tuple[int, ...], timeout: float, device: torch.device | None, watchdog: CommWatchdog
+        self, store: dist.Store, ranks: tuple[int, ...], timeout: float, watchdog: CommWatchdog
     ) -> None:
         super().__init__(ranks, ranks.index(dist.get_rank()))
-        self.timeout, self._watchdog = timeout, watchdog
+        self.timeout, self._watchdog, self._all = timeout, watchdog, range(len(ranks))
         self.fault: RingFaultError | None = None
         self._limit = 2 * timeout + COMPILE_SECONDS  # the channels' own timeout, in case the watchdog fails
+        self._nccl: dict[range, NcclChannel] = {}
+        seconds = max(timeout, START_SECONDS)
+        self._store = meet(store, ranks, dist.get_rank(), seconds)
         try:
-            self._gloo = GlooChannel(ranks, timeout, self._limit)
+            self._gloo = GlooChannel(dist.PrefixStore("gloo", self._store), ranks, seconds, self._limit)
         except RuntimeError as error:
             raise RingFaultError(
-                f"rank {dist.get_rank()} could not connect {name_ranks(ranks)}. Each must make the same "
-                "Ring. Across nodes, GLOO_SOCKET_IFNAME may have to name the network interface."
+                f"rank {dist.get_rank()} could not connect {name_ranks(ranks)}. Across nodes, "
+                "GLOO_SOCKET_IFNAME may have to name the network interface."
             ) from error
-        self._nccl: NcclChannel | None = None
-        if device is not None and device.type == "cuda":
-            self._gpu_channel(device)
 
     def exchange(self, sends: Messages, receives: Messages, tag: MessageTag) -> WaitFunction:
+        return self.exchange_within(self._all, sends, receives, tag)
+
+    def exchange_within(
+        self, peers: range, sends: Messages, receives: Messages, tag: MessageTag
+    ) -> WaitFunction:
         sends, receives = ([(peer, x) for peer, x in messages if x.numel()] for messages in (sends, receives))
         if not sends and not receives:
             return lambda: None
@@ -100,20 +133,36 @@ class _ConnectedCommunicator(Communicator):
         device = (sends or receives)[0][1].device
         if device.type == "cpu":
             return partial(self._wait_on_host, self._post_on_host(sends, receives, tag))
-        wait = Wait(self, tuple(self.ranks[peer] for peer, _ in (*sends, *receives)), tag, on_gpu=True)
-        channel = self._gpu_channel(device)
-        with self._watchdog.blocking(wait):
-            work = channel.post(sends, receives)
-        self._watchdog.follow(wait)
-        return partial(self._wait_on_stream, work, wait, device)
+        renumbered = ([(peer - peers.start, x) for peer, x in messages] for messages in (sends, receives))
+        post = partial(self._gpu_channel(device, peers).post, *renumbered)
+        return self._post_on_stream(post, [peer for peer, _ in (*sends, *receives)], tag, device)
+
+    def open(self, device: torch.device, peers: range) -> None:
+        if device.type != "cpu" and len(peers) > 1:
+            self._gpu_channel(device, peers)
+
+    def reduce_scatter(self, parts: Tensor, tag: MessageTag) -> Tensor:
+        if parts.is_cpu or not parts.numel():
+            return super().reduce_scatter(parts, tag)
+        wide = parts.float() if parts.element_size() < 4 else parts  # NCCL rounds after every rank.
+        total = torch.empty_like(wide[0])
+        post = partial(self._gpu_channel(parts.device, self._all).reduce_scatter, total, wide.unbind())
+        self._post_on_stream(post, self._all, tag, parts.device)()
+        return total.to(parts.dtype)
 
     def gpu_channel_failed(self) -> bool:
-        return self._nccl is not None and self._nccl.has_failed()
+        return any(channel.has_failed() for channel in list(self._nccl.values()))
 
     def abort(self, fault: RingFaultError) -> None:
         """End every wait on the host with `fault`, here and on the peers."""
         self.fault = self.fault or fault
         self._gloo.close()
+
+    def _all_gather(self, everyone: list[Tensor], x: Tensor, tag: MessageTag) -> None:
+        if x.is_cpu or not x.numel():
+            return super()._all_gather(everyone, x, tag)
+        post = partial(self._gpu_channel(x.device, self._all).all_gather, everyone, x)
+        return self._post_on_stream(post, self._all, tag, x.device)()
 
     def _post_on_host(self, sends: Messages, receives: Messages, tag: MessageTag) -> list[tuple[Wait, Any]]:
         works = []
@@ -129,17 +178,37 @@ class _ConnectedCommunicator(Communicator):
                 with self._watchdog.blocking(wait):
                     work.wait(self._gloo.limit)
 
+    def _post_on_stream(
+        self, post: Callable[[], Any], peers: Sequence[int], tag: MessageTag, device: torch.device
+    ) -> WaitFunction:
+        wait = Wait(self, self._others(peers), tag, on_gpu=True)
+        with self._watchdog.blocking(wait):
+            work = post()
+        self._watchdog.follow(wait)
+        return partial(self._wait_on_stream, work, wait, device)
+
     def _wait_on_stream(self, work: Any, wait: Wait, device: torch.device) -> None:
         before = StreamMarker(device)
         with timed(WAIT), self._watchdog.blocking(wait):
             work.wait()
         wait.markers = before, StreamMarker(device)
 
-    def _gpu_channel(self, device: torch.device) -> NcclChannel:
-        if self._nccl is None:
-            self._nccl = NcclChannel(self.ranks, device, self._limit)
+    def _gpu_channel(self, device: torch.device, peers: range) -> NcclChannel:
+        if peers not in self._nccl:
+            store, ranks = (
+                dist.PrefixStore(f"nccl/{peers}", self._store),
+                self.ranks[peers.start : peers.stop],
+            )
+            wait = Wait(
+                self, self._others(peers), MessageTag.of("start NCCL"), on_gpu=True, excused=START_SECONDS
+            )
+            with self._watchdog.blocking(wait):
+                self._nccl[peers] = NcclChannel(store, ranks, device, self._limit)
             atexit.register(self._watchdog.drain)  # It runs before the channel's own handler, which aborts.
-        return self._nccl
+        return self._nccl[peers]
+
+    def _others(self, peers: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.ranks[peer] for peer in peers if peer != self.rank)
 
 
 class _Registry:
@@ -148,21 +217,33 @@ class _Registry:
     def __init__(self) -> None:
         self.world, self.watchdog = weakref.ref(dist.group.WORLD), CommWatchdog()
         self.communicators: dict[tuple[tuple[int, ...], float], _ConnectedCommunicator] = {}
+        self.opened: Counter[tuple[int, ...]] = Counter()
 
 
 _registry: _Registry | None = None
 
 
-def connect(ranks: tuple[int, ...], timeout: float, device: torch.device | None = None) -> Communicator:
+def connect(ranks: tuple[int, ...], timeout: float) -> Communicator:
     """The communicator of these ranks of the job. Each of them must call this; other ranks need not."""
-    global _registry
     if len(ranks) == 1:
         return Communicator(ranks, 0)
+    registry = _current_registry()
+    known = registry.communicators
+    if (ranks, timeout) not in known or known[ranks, timeout].fault:
+        registry.opened[ranks] += 1
+        store = dist.PrefixStore(f"{hash(ranks)}/{registry.opened[ranks]}", job_store())
+        known[ranks, timeout] = _ConnectedCommunicator(store, ranks, timeout, registry.watchdog)
+    return known[ranks, timeout]
+
+
+def job_watchdog() -> CommWatchdog:
+    return _current_registry().watchdog
+
+
+def _current_registry() -> _Registry:
+    global _registry
     if _registry is None or _registry.world() is not dist.group.WORLD:
         if _registry:
             _registry.watchdog.stop()
         _registry = _Registry()
-    known = _registry.communicators
-    if (ranks, timeout) not in known or known[ranks, timeout].fault:
-        known[ranks, timeout] = _ConnectedCommunicator(ranks, timeout, device, _registry.watchdog)
-    return known[ranks, timeout]
+    return _registry

@@ -15,21 +15,19 @@ from ringflash.ring.plan.cache import PlanCache
 def gather(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
     plans: PlanCache = lookup(layout)
     _check(plans, x)
-    parts, x = x.new_empty(tokens, *x.shape[1:]), x.contiguous()
-    tag = MessageTag.of("gather a tensor in the forward pass")
-    plans.comm.all_to_all([x] * plans.comm.size, parts.split(plans.partition.counts), tag)
-    return parts[_by_rank(plans, x.device).argsort()]
+    padded = x.new_zeros(max(plans.partition.counts), *x.shape[1:])
+    padded[: len(x)] = x
+    shards = torch.cat(plans.comm.all_gather(padded, "gather a tensor in the forward pass"))
+    return shards[_rows(plans, x.device)]
 
 
 @host_operator("ringflash::gather_backward")
 def _scatter_sum(whole: Tensor, layout: Tensor, held: int) -> Tensor:
     plans: PlanCache = lookup(layout)
-    parts = whole[_by_rank(plans, whole.device)].contiguous().split(plans.partition.counts)
-    shares = whole.new_empty(plans.comm.size, held, *whole.shape[1:])
-    plans.comm.all_to_all(
-        parts, shares.unbind(), MessageTag.of("sum a gathered tensor's gradient in the backward pass")
-    )
-    return shares.sum(0)
+    parts = whole.new_zeros(plans.comm.size, max(plans.partition.counts), *whole.shape[1:])
+    parts.flatten(0, 1)[_rows(plans, whole.device)] = whole
+    tag = MessageTag.of("sum a gathered tensor's gradient in the backward pass")
+    return plans.comm.reduce_scatter(parts, tag)[:held]
 
 
 def _shape(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
@@ -60,7 +58,9 @@ def _check(plans: PlanCache, x: Tensor) -> None:
     check_agreement(comm, {**plans.signature, **signature}, error)
 
 
-def _by_rank(plans: PlanCache, device: torch.device) -> Tensor:
-    """Every position, in the order of the ranks' shards laid end to end."""
-    partition = plans.partition
-    return torch.cat([partition.owned_by(owner).numbers() for owner in range(partition.size)]).to(device)
+def _rows(plans: PlanCache, device: torch.device) -> Tensor:
+    """Each position's row, when the ranks' shards are padded to one length and laid end to end."""
+    partition, longest = plans.partition, max(plans.partition.counts)
+    positions = torch.cat([partition.owned_by(owner).numbers() for owner in range(partition.size)])
+    rows = [rank * longest + torch.arange(n, device="cpu") for rank, n in enumerate(partition.counts)]
+    return torch.cat(rows).to(device)[positions.to(device).argsort()]

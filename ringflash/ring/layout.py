@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ringflash.distributed.dtensors import along_tokens, is_dtensor
 from ringflash.distributed.signatures import signature_of
 from ringflash.handles import handle_of
 from ringflash.ring.gather import gather
@@ -41,11 +42,15 @@ class Layout:
                 f"x has shape {tuple(x.shape)}, but the layout has {self.tokens} tokens. "
                 f"Pass the whole sequence, with its tokens in dimension {dim}."
             )
+        if is_dtensor(x):
+            return along_tokens(lambda local: self.shard(local, dim), x, dim, self.ring.comm.ranks)
         return x.index_select(dim, self.positions.to(x.device))
 
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole tensor from every rank's part, on every rank. Its gradient is summed over the ring."""
         _length(x, dim)
+        if is_dtensor(x):
+            return along_tokens(lambda local: self.gather(local, dim), x, dim, self.ring.comm.ranks)
         return gather(x.movedim(dim, 0), self.handle, self.tokens).movedim(0, dim)
 
     def __repr__(self) -> str:

@@ -69,11 +69,8 @@ class RingAttention(NamedTuple):
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         """The first rank's seed, shifted by its rank in the job so that rings differ."""
-        comm, shared = self.comm, seed + self.comm.ranks[0] * 0x9E3779B97F
-        sends = [(peer, shared) for peer in range(1, comm.size)] if comm.rank == 0 else []
-        tag = MessageTag.of("share the dropout seed before step 0 of the forward pass")
-        comm.exchange(sends, [(0, shared)] if comm.rank else [], tag)()
-        return shared
+        purpose = "share the dropout seed before step 0 of the forward pass"
+        return self.comm.all_gather(seed + self.comm.ranks[0] * 0x9E3779B97F, purpose)[0]
 
     @contextmanager
     def _overlap(self, transfers: P2PBatch, purpose: str) -> Iterator[None]:

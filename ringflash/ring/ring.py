@@ -1,17 +1,18 @@
 """`Ring`: the ranks that share a sequence."""
 
 import warnings
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn, overload
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler, get_worker_info
 
 from ringflash.checks import flag, real_number, whole_number
-from ringflash.distributed import bootstrap
+from ringflash.distributed import bootstrap, faults
 from ringflash.distributed.errors import name_ranks
-from ringflash.distributed.groups import find_groups
+from ringflash.distributed.groups import as_mesh, find_groups, groups_on
 from ringflash.distributed.transport import connect
 from ringflash.ring.batch.sharding import Batch, Shard, UnusedShards, shard_counted
 from ringflash.ring.group import RingGroup
@@ -24,20 +25,23 @@ _LONGEST_TIMEOUT = 10**6
 class Ring(RingGroup):
     """A context-parallel group: ranks that share each sequence. All make it, with the same arguments.
 
-    Under torchrun it picks the rank's device and starts torch.distributed if nobody has. In a single
-    process it is a ring of one.
+    Under torchrun, srun, mpirun or DeepSpeed's launcher, it picks the rank's device and starts
+    torch.distributed if nobody has. In a single process it is a ring of one.
 
     Args:
         size: how many consecutive ranks form a ring. The default is all.
         group: this rank's ring, if it is not consecutive ranks.
         data_group: this rank and the matching rank of every other ring.
+        mesh: a DeviceMesh of the whole job, or its sizes by name. "cp" is the ring. Ranks that differ in
+            "tp" or "pp" read the same data.
         head_parallel: the size of a Ulysses group: so many neighbouring ranks split the heads between them.
-        timeout: after how many seconds a wait for another rank fails.
+        timeout: after how many seconds a wait for another rank fails, in any group of the job.
 
     Attributes:
         rank, size: this rank's place in its ring, and the ring's number of ranks.
         data_rank, data_size: this ring's place among the rings, and their number.
         device: where this rank computes.
+        mesh: the DeviceMesh, if `mesh` was given.
     """
 
     def __init__(
@@ -46,8 +50,9 @@ class Ring(RingGroup):
         *,
         group: dist.ProcessGroup | None = None,
         data_group: dist.ProcessGroup | None = None,
+        mesh: DeviceMesh | Mapping[str, int] | None = None,
         head_parallel: int = 1,
-        timeout: float = 600,
+        timeout: float = bootstrap.DEFAULT_TIMEOUT,
     ) -> None:
         head_parallel = whole_number("head_parallel", head_parallel, least=1)
         self.timeout = real_number("timeout", timeout)
@@ -55,11 +60,24 @@ class Ring(RingGroup):
             raise ValueError(
                 f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}."
             )
+        if mesh is not None and (group is not None or data_group is not None):
+            raise ValueError(
+                "A mesh already gives the ring and its data group. Leave group and data_group out."
+            )
         device = bootstrap.initialize(self.timeout)
-        self._groups = find_groups(size, group, data_group)
+        faults.watch_job(self.timeout)
+        if mesh is None:
+            self.mesh, self._groups = None, find_groups(size, group, data_group)
+        else:
+            bootstrap.initialize_single_process(device)
+            self.mesh = as_mesh(mesh, device)
+            self._groups = groups_on(self.mesh, size)
         if (size := len(self._groups.ring)) % head_parallel:
             raise ValueError(f"head_parallel is {head_parallel}, but must divide the ring's size, {size}.")
-        super().__init__(connect(self._groups.ring, self.timeout, device), device, head_parallel)
+        super().__init__(connect(self._groups.ring, self.timeout), device, head_parallel)
+        first = self.rank - self.rank % head_parallel
+        self.comm.open(device, range(size))
+        self.comm.open(device, range(first, first + head_parallel))
         self._unused = UnusedShards() if self.size > 1 else None
 
     @property

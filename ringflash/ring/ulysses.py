@@ -115,7 +115,8 @@ class UlyssesAttention:
             for side in (sends, receives)
         )
         tag = MessageTag.of(purpose, self._ring.signature)
-        with timed("ringflash.ring.step"), self._ring.comm.overlap(outgoing, incoming, tag):
+        group = range(self._first_rank, self._first_rank + self._size)
+        with timed("ringflash.ring.step"), self._ring.comm.overlap(outgoing, incoming, tag, within=group):
             for source, target in zip(sends, receives, strict=True):
                 target[self._member].copy_(source[self._member])
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import transformers
 
-from ringflash.distributed import bootstrap
 from ringflash.integrations.hf.configs import head_size
 from ringflash.monitor import backends, guard, peers
 from ringflash.ring import Ring
@@ -73,8 +72,6 @@ def describe(options: Options, config: Any, engine: Engine, ring: Ring, out: Pat
     )
     device = torch.cuda.get_device_name(ring.device) if ring.device.type == "cuda" else "CPU"
     log.info("Ranks: %d on %s, in rings of %d, under %s.", peers.size(), device, ring.size, engine.name)
-    if bootstrap.sharing_gpus():
-        log.warning("There are more ranks than GPUs, so ranks share a GPU over NCCL, which is slow.")
     if settings.batch < ring.data_size:
         log.warning(
             "A batch of %d leaves some of the %d rings idle. Raise --batch.", settings.batch, ring.data_size

@@ -5,11 +5,14 @@ import io
 import re
 
 import pytest
+import torch
 
 from ringflash import cli
 from ringflash.kernels import eager
 from tests import ranks
 from tests.reference import BACKENDS, GPU
+
+SHARED = torch.cuda.device_count() == 1
 
 
 def report():
@@ -24,6 +27,7 @@ def test_two_ranks_report_their_kernels_and_links():
     for check in (*(f"{name} attention" for name in BACKENDS), "portable decoding", "ring attention"):
         assert re.search(f"{check} +right", output), output
     assert re.search(r"GB/s.*\n.*\n +0 +- +[\d.]+\n +1 +[\d.]+ +-", output) and not nothing
+    assert re.search(r"ranks +2, on 1 node", output) and ("warning: ranks 0 and 1" in output) == SHARED
     assert GPU or "since there is no GPU" in output
 
 

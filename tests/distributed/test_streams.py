@@ -34,6 +34,8 @@ class Channel:
         *self._due, self._cut = (time.monotonic() + seconds for seconds in self._seconds)
         return SimpleNamespace(wait=lambda: None)
 
+    all_gather = post
+
     def has_failed(self):
         return time.monotonic() > getattr(self, "_cut", inf)
 
@@ -57,7 +59,7 @@ def transfer(errors, channel, peer="alive", waits=True):
     comm.all_gather(torch.ones(1), "start")
     if comm.rank == 1:
         return peer == "stopped" and os.kill(os.getpid(), signal.SIGSTOP)
-    comm._nccl, transport.NcclChannel, transport.StreamMarker = None, lambda *_: channel, channel.marker
+    transport.NcclChannel, transport.StreamMarker = lambda *_: channel, channel.marker
     atexit.register = (handlers := []).append
     wait = comm.exchange([(1, torch.ones(1, device="meta"))], [], MessageTag.of(PURPOSE))
     wait() if waits else blocks()
@@ -70,7 +72,7 @@ def transfer(errors, channel, peer="alive", waits=True):
 def run_ahead(channel):
     """Rank 1's host waits for its GPU, and rank 0's goes on to their next meeting."""
     comm = ringflash.Ring(timeout=TIMEOUT).comm
-    comm._nccl, transport.StreamMarker = channel, channel.marker
+    transport.NcclChannel, transport.StreamMarker = lambda *_: channel, channel.marker
     comm.all_gather(torch.ones(1, device="meta"), PURPOSE)
     time.sleep(1.5 * TIMEOUT * comm.rank)
     return comm.all_gather(torch.tensor([comm.rank]), "meet")

@@ -19,11 +19,10 @@ import torch.distributed as dist
 from ringflash.distributed.channels import job_store
 from ringflash.distributed.diagnostics.peer_status import COMPILING, PeerStatus, Status, StatusRequest
 from ringflash.distributed.diagnostics.stream_markers import StreamMarker
-from ringflash.distributed.errors import RingFaultError, group_by_value, name_ranks
+from ringflash.distributed.errors import RingFaultError, name_ranks
 from ringflash.distributed.signatures import MessageTag, differences
 
 COMPILE_SECONDS = 1800.0  # how much longer than the timeout a rank that is compiling is waited for
-_SILENT = "no answer, so dead or stopped"
 _POLL_SECONDS = 0.05
 
 
@@ -75,7 +74,7 @@ class CommWatchdog:
         self._rank = dist.get_rank()
         self._on_host: list[Wait] = []
         self._on_stream: deque[Wait] = deque()
-        self._peers = PeerStatus(job_store(), self._own_status)
+        self.peers = PeerStatus(job_store(), self._own_status)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._poll, name="ringflash watchdog", daemon=True)
         self._thread.start()
@@ -84,7 +83,8 @@ class CommWatchdog:
     @contextlib.contextmanager
     def blocking(self, wait: Wait) -> Iterator[None]:
         """Around a call that a lost peer could block or break. It raises RingFaultError in both cases."""
-        self._on_host.append(call := Wait(wait.comm, wait.peers, wait.tag, wait.on_gpu))  # its own clock
+        call = Wait(wait.comm, wait.peers, wait.tag, wait.on_gpu, excused=wait.excused)  # its own clock
+        self._on_host.append(call)
         try:
             try:
                 yield
@@ -116,7 +116,7 @@ class CommWatchdog:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(1)
-        self._peers.stop()
+        self.peers.stop()
 
     def _own_status(self) -> Status | None:
         with contextlib.suppress(IndexError):
@@ -148,7 +148,7 @@ class CommWatchdog:
         waited, timeout = time.monotonic() - wait.began, wait.comm.timeout
         if waited - wait.excused < timeout / 2:
             return None
-        wait.request = wait.request or self._peers.request(wait.comm.ranks)
+        wait.request = wait.request or self.peers.request(self.peers.everyone)
         if _has_excuse(wait, wait.request.answers, waited):
             wait.excused, wait.request = waited, None
         elif waited - wait.excused >= timeout:
@@ -157,17 +157,13 @@ class CommWatchdog:
 
     def _explain_lost_connection(self, wait: Wait) -> RingFaultError:
         """Ask all ranks first: the peer that hung up may only have given up on another."""
-        request, deadline = self._peers.request(wait.comm.ranks), time.monotonic() + 5 * self._peers.interval
-        while len(request.answers) < len(request.ranks) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return self._fault(wait, "lost its connection", request)
+        return self._fault(wait, "lost its connection", self.peers.ask_everyone())
 
     def _fault(self, wait: Wait, what: str, request: StatusRequest) -> RingFaultError:
-        answers, signature = request.answers, wait.tag.signature
-        others = {r: answers[r].doing if r in answers else _SILENT for r in request.ranks if r != self._rank}
-        lines = [f"{ranks}: {doing}." for ranks, doing in group_by_value(others)] if answers else []
-        lines += differences({rank: a.signature for rank, a in answers.items()} | {self._rank: signature})
-        self._peers.set_final(Status(f"gave up {wait}", signature))
+        signature = wait.tag.signature
+        signatures = {rank: x.signature for rank, x in request.answers.items() if rank in wait.comm.ranks}
+        lines = request.report(self._rank) + differences(signatures | {self._rank: signature})
+        self.peers.set_final(Status(f"gave up {wait}", signature))
         return RingFaultError("\n  ".join([f"rank {self._rank} {what} while {wait}.", *lines]))
 
 
