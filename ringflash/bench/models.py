@@ -32,7 +32,9 @@ def random_model(shape: dict[str, Any], name: str | None, layers: int | None, at
 
 def random_tokens(model: Any, batch: int, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(default_device())
+    return torch.randint(model.config.get_text_config().vocab_size, (batch, tokens), generator=generator).to(
+        default_device()
+    )
 
 
 def within_memory(run: Callable[[], Result]) -> tuple[Result, float] | None:

@@ -184,8 +184,7 @@ def test_sharded_weights_may_be_tied_or_experts_or_sinks(kind, family):
 @pytest.mark.parametrize("kind", ENGINES)
 def test_recurrent_layers_work_under_every_engine(kind, family):
     texts = [*documents(41), torch.tensor([5]), *documents(3, 19, seed=1)]
-    options = LEAN | {"tiled_mlp": family != "bamba"}
-    got = ranks.run(4, trained, kind, 2, 2, (texts, texts), options, family=family)[0]
+    got = ranks.run(4, trained, kind, 2, 2, (texts, texts), LEAN, family=family)[0]
     assert_follows(got, (texts, texts), family)
 
 

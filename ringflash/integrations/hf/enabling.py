@@ -81,12 +81,12 @@ def enable(
     attention.use(core, attention.NAMES[None if precision else backend, precision])
     rope.install(rotaries)
     unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
-    for module in mlps + unfused if tiled_mlp else ():
-        tokenwise.tile(module)
+    if tiled_mlp:
+        tokenwise.tile(decoder, mlps + unfused)
     temperature.install(decoder)
     recurrent.install(decoder, backend)
     override(decoder, "forward", decoder_forward)
-    backbone.install(core, ring, strategy, tiled_mlp)
+    backbone.install(core, ring, strategy, recomputes=tiled_mlp or bool(checkpointing))
     if core.can_generate():
         forward.install(core, tiled_loss)
         override(core, "generate", generate.generate)

@@ -52,12 +52,12 @@ def counts_positions_from_mask(config: PreTrainedConfig) -> bool:
 
 
 def check_adapters(model: PreTrainedModel) -> None:
-    """Refuse adapters that go by a token's place in its row, which a shard or a tile does not keep."""
+    """Refuse adapters that go by a token's place in its row, which a shard or a recomputation loses."""
     for name, config in getattr(model, "peft_config", {}).items():
         if getattr(config, "alora_invocation_tokens", None):
             raise ValueError(
                 f"The adapter {name!r} is an aLoRA, which counts tokens from the end of each row. That "
-                "works neither on a ring nor with tiled_mlp=True. Leave out alora_invocation_tokens."
+                "does not work on a ring, or with tiled_mlp or checkpointing. Use a plain LoRA."
             )
 
 

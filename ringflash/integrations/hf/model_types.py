@@ -12,15 +12,16 @@ EXACT = frozenset(
     gpt_neox gpt_oss gptj granite granite_docling granite_swa granitemoe granitemoe_swa granitemoehybrid
     granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl hy_v3 hyperclovax
     hyperclovax_vision_v2 idefics2 idefics3 internlm3 internvl iquestcoder jais2 janus jetmoe kimi_k25
-    kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 lighton_ocr llama llama4 llama4_text llava
-    llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mellum mimo_v2_flash minicpm3
-    minicpm5_moe minimax_m2 minimax_m3_vl minimax_m3_vl_text ministral ministral3 mistral mistral3 mistral4
-    mixtral mllama modernbert-decoder molmo2 molmo3 moshi moss_transcribe_diarize muse_glimmer muse_spark
-    nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt ovis2 ovis2_5 paddleocr_vl param2moe
-    persimmon phi phi3 phimoe qianfan_ocr qwen2 qwen2_5_omni_thinker qwen2_5_vl qwen2_moe qwen2_vl qwen3
-    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_omni_moe_thinker qwen3_vl
-    qwen3_vl_moe sarvam_mla sarvam_moe seed_oss shieldgemma2 smollm3 smolvlm solar_open stablelm starcoder2
-    step3p7 vaultgemma video_llama_3 video_llava vipllava youtu
+    kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm2_vl lfm3 lfm3_vl lighton_ocr llama llama4
+    llama4_text llava llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mamba2
+    mellum mimo_v2_flash minicpm3 minicpm5_moe minicpm_ocr minicpmv4_6 minicpmv4_7 minimax_m2 minimax_m3_vl
+    minimax_m3_vl_text ministral ministral3 mistral mistral3 mistral4 mixtral mllama modernbert-decoder molmo2
+    molmo3 moss_transcribe_diarize muse_glimmer muse_spark nanochat nemotron nemotron_h nemotron_h_omni olmo
+    olmo2 olmo3 olmo_hybrid olmoe opt ovis2 ovis2_5 paddleocr_vl param2moe persimmon phi phi3 phimoe
+    qianfan_ocr qwen2 qwen2_5_omni_thinker qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe
+    qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe sarvam_mla
+    sarvam_moe seed_oss shieldgemma2 smollm3 smolvlm solar_open stablelm starcoder2 step3p7 vaultgemma
+    video_llama_3 video_llava vipllava youtu zamba2
     """.split()  # noqa: SIM905
 )
 
@@ -48,6 +49,8 @@ ALIBI = "it builds its ALiBi bias from a rank's own tokens, outside attention"
 _REFUSED = {
     ALIBI: "bloom mpt",
     "it cuts the bytes into patches and hashes their n-grams, both within a rank's own tokens": "blt",
+    "it adds a bias for each pair of tokens, which attention does not take": "inkling_mm_model inkling_text",
+    "its mask leaves out the window that its cache applies, so stock has no one result to match": "moshi",
     "it builds a bias for each key from the values, outside attention": "doge",
     "its recurrent layers are of a kind that cannot be split over ranks": "rwkv xlstm",
     "it joins the images' features to the text outside its decoder": (

@@ -29,6 +29,12 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     return getattr(decoder, "model", decoder) if decoder.can_generate() else decoder  # as Llama 4 needs
 
 
+def output_layer_of(model: PreTrainedModel) -> Any:
+    """The layer that makes the logits. It may belong to a language model inside a multimodal one."""
+    found = (x.get_output_embeddings() for x in model.modules() if isinstance(x, PreTrainedModel))
+    return next((layer for layer in found if layer is not None), None)
+
+
 def layers(model: nn.Module) -> list[nn.Module]:
     """The model's decoder layers, first to last: the units to give FSDP2's `fully_shard`."""
     decoder = decoder_of(transformer_in(model))
@@ -53,6 +59,10 @@ def override(module: nn.Module, method: str, function: Callable[..., Any]) -> No
     Hooks, parameters and the signature stay as they are, so engines and Trainer notice nothing.
     """
     stock = getattr(module, method)
+    if _hides_arguments(stock):  # such as a wrapper's (*args, **kwargs), which `by_name` cannot read
+        inherited = (vars(kind)[method] for kind in type(module).__mro__ if method in vars(kind))
+        described = next((x.__get__(module) for x in inherited if not _hides_arguments(x)), stock)
+        stock = update_wrapper(partial(stock), described, (), ())
     names = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not be picklable.
     setattr(module, method, update_wrapper(_Override(function, module, stock), stock, names, updated=()))
     if method == "forward":
@@ -63,6 +73,14 @@ def override_again(module: nn.Module) -> None:
     """Override a module's `forward` as before, after another library has replaced it."""
     for function in vars(module).pop("ringflash_forwards", ()):
         override(module, "forward", function)
+
+
+def is_overridden(module: nn.Module, method: str) -> bool:
+    return isinstance(vars(module).get(method), _Override)
+
+
+def _hides_arguments(function: Callable[..., Any]) -> bool:
+    return any(x.kind is x.VAR_POSITIONAL for x in inspect.signature(function).parameters.values())
 
 
 def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ Settings = dict[str, Any]
 VOCABULARY = 128
 FIRST_PLAIN_TOKEN = 48  # Special tokens get the ids below it.
 
+# Random weights are not quantized, and Zamba2 derives the others again.
+_LEFT_OUT = ("quantization_config", "mamba_headdim", "attention_hidden_size", "attention_head_dim")
 _LAYERS = ("num_layers_per_stack", "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _WIDTHS = ("embed_dim", "hidden_size", "n_embd", "d_model")
@@ -42,7 +44,7 @@ _LIMITS = {
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
-    settings = config.to_dict()
+    settings = {name: x for name, x in config.to_dict().items() if name not in _LEFT_OUT}
     is_flat = config.get_text_config() is config
     text = settings if is_flat else settings.get("text_config", {})
     ids = sorted({x for part in _parts(settings) for name in part for x in _token_ids(name, part[name])})

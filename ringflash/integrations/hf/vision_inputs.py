@@ -68,7 +68,7 @@ class Items:
     """
 
     def __init__(self, kind: Modality, inputs: Inputs) -> None:
-        self._kind, self._inputs = kind, _by_frame(inputs) if kind is VIDEO else inputs
+        self._kind, self._inputs = kind, _by_frame(inputs) if kind == VIDEO else inputs
         pixels, grid = self._inputs[kind.pixels], self._inputs.get(kind.grid)
         self.sizes = torch.ones(len(pixels), dtype=torch.int64) if grid is None else grid.prod(1).cpu()
         if not len(pixels) or self.sizes.sum() != len(pixels):
@@ -101,7 +101,7 @@ def sample(backbone: PreTrainedModel, kind: Modality, size: int = 1, frames: int
         places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1).repeat(frames, 1, 1)
         if "num_frames_per_video" in taken:
             inputs["num_frames_per_video"] = torch.tensor([frames])
-        elif kind is VIDEO:
+        elif kind == VIDEO:
             shape, places = [1, *shape], places[None]
         inputs[kind.patch_positions] = places
     else:

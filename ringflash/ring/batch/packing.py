@@ -71,7 +71,8 @@ def _checked(batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         if not isinstance(x, Tensor) or x.shape[:2] != shape:
             raise ValueError(
                 f"The batch's {name!r} cannot be sharded: it is no tensor whose shape starts with that of "
-                f"input_ids, {tuple(shape)}. Remove it from the batch."
+                f"input_ids, {tuple(shape)}. Remove it from the batch. Images need whole batches: "
+                "hf.enable(model, ring=ring)."
             )
     return {name: x.expand(shape) for name, x in given.items()}, others
 

@@ -201,7 +201,7 @@ def test_a_compiled_model_gives_the_same_gradients(options):
         ({"offload": True}, ValueError, "needs checkpointing=True"),
         ({"backend": "cudnn"}, ValueError, "backend must be None or one of"),
         ({"tiled_loss": "no"}, TypeError, "tiled_loss must be True or False"),
-        ({"tiled_mlp": True}, ValueError, "needs a module called `mlp`"),
+        ({"tiled_mlp": True}, ValueError, "needs MLPs or experts that are modules"),
     ],
 )
 def test_a_wrong_option_is_named_and_changes_nothing(options, error, message):

@@ -13,6 +13,7 @@ import transformers
 import ringflash
 from ringflash.integrations import hf
 from ringflash.integrations.hf import families, model_types, samples, shrinking, verifying
+from ringflash.memory import tiles
 from tests import ranks
 from tests.integrations.hf import catalog, models
 
@@ -46,10 +47,13 @@ def new_logits(model, **options):
 
 def compare_with_stock(kind):
     ring = ringflash.Ring(timeout=60)
-    model = catalog.build(kind).to(ring.device)
+    model = catalog.build(kind)
     stock = copy.deepcopy(model).eval()
     options = {"strategy": "zigzag", "checkpointing": bool(hf.layers(model))}
-    errors = verifying.gradient_errors(model, ring, 48, **options)
+    options["tiled_mlp"] = kind not in ("biogpt", "ctrl", "jetmoe", "mamba2", "opt")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "TILE_TOKENS", 16)
+        errors = verifying.gradient_errors(model, ring, 48, **options)
     assert not {name: error for name, error in errors.items() if not error < 1e-4}
 
     hf.enable(model).eval()

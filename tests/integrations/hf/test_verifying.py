@@ -3,6 +3,7 @@ import torch
 
 import ringflash
 from ringflash.integrations import hf
+from ringflash.integrations.hf.patches.head import model_head
 from tests import ranks
 from tests.integrations.hf import models
 from tests.integrations.hf.models import build
@@ -35,3 +36,18 @@ def refusal_of_verify(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_verify_catches_a_layer_that_mixes_tokens(dtype):
     ranks.run(2, refusal_of_verify, dtype)
+
+
+def test_verify_catches_a_tiled_loss_that_differs_from_the_logits(monkeypatch):
+    monkeypatch.setattr(
+        model_head, "summed_loss", lambda *args, right=model_head.summed_loss: right(*args) / 2
+    )
+    with pytest.raises(ValueError, match=r"the error in its loss is 0\.5"):
+        verified("llama")
+
+
+def test_verify_takes_a_model_that_splits_whole_batches_and_has_a_hook_on_its_head():
+    ring = ringflash.Ring()
+    model = hf.enable(build("mixtral", output_router_logits=True), ring=ring)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits / 2)
+    assert hf.verify(model, ring, tokens=64) < 1e-5

@@ -173,3 +173,32 @@ def test_an_entry_of_the_batch_that_nothing_reads_is_named(name):
     for arguments in (batch, ringflash.Ring().shard(batch)):
         with pytest.warns(UserWarning, match=f"does not read the batch's {name},"):
             on_ring(build())(**arguments)
+
+
+def wrap(module, change):
+    inner = module.forward
+    module.forward = lambda *args, **kwargs: change(inner(*args, **kwargs))
+
+
+def halve_states(outputs):
+    outputs.last_hidden_state = outputs.last_hidden_state / 2
+    return outputs
+
+
+def step_with_wrapped_forwards(order):
+    ours, stock = build(), build()
+    wrap(stock.model, halve_states)
+    for action in order:
+        if action == "enable":
+            on_ring(ours)
+        else:
+            wrap(ours.model, halve_states)
+            wrap(ours, lambda outputs: outputs)
+    ids = TEXTS[0][None].to(models.DEVICE)
+    assert_same_step(ours, ours(ids, labels=ids).loss, stock, stock(ids, labels=ids).loss)
+    assert_same_step(ours, ours.model(ids)[0].sin().mean(), stock, stock.model(ids)[0].sin().mean())
+
+
+@pytest.mark.parametrize("order", ["wrap enable", "enable wrap", "enable wrap enable"])
+def test_a_forward_that_is_wrapped_on_the_instance_still_runs(order):
+    ranks.run(3, step_with_wrapped_forwards, order.split())

@@ -47,13 +47,13 @@ class _ShardRequest:
 class _Settings:
     ring: Ring | None
     strategy: str
-    tiled_mlp: bool
+    recomputes: bool
     request: _ShardRequest | None = None
 
 
-def install(model: PreTrainedModel, ring: Ring | None, strategy: str, tiled_mlp: bool) -> None:
+def install(model: PreTrainedModel, ring: Ring | None, strategy: str, recomputes: bool) -> None:
     decoder = decoder_of(model)
-    vars(decoder)["ringflash_settings"] = _Settings(ring, strategy, tiled_mlp)
+    vars(decoder)["ringflash_settings"] = _Settings(ring, strategy, recomputes)
     override(decoder, "forward", _backbone_forward)
     if (backbone := backbone_of(model)) is not decoder:
         override(backbone, "forward", _backbone_forward)
@@ -112,11 +112,12 @@ def with_layout_as_mask(model: PreTrainedModel, arguments: dict[str, Any]) -> di
     arguments = dict(arguments)
     layout, settings = arguments.pop("layout", None), _settings(model)
     on_ring = layout is not None or is_whole(model, arguments)
-    if on_ring or settings.tiled_mlp:
+    if on_ring or settings.recomputes:
         families.check_adapters(model)
     if not on_ring:
         return arguments
     _check_ring_call(model, arguments)
+    vision.check_inputs(model, arguments, is_shard=layout is not None)
     if layout is None:
         return arguments | {"use_cache": False}
     if arguments.get("attention_mask") is not None or arguments.get("position_ids") is None:
@@ -157,7 +158,6 @@ def _check_ring_call(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
         raise ValueError(
             "A call on a ring cannot use a cache. Pass use_cache=False or, to generate, call model.generate."
         )
-    vision.check_inputs(model, arguments)
 
 
 def _settings(model: PreTrainedModel) -> _Settings:
@@ -180,6 +180,7 @@ def _backbone_forward(backbone: PreTrainedModel, stock: Forward, *args: Any, **k
     arguments = with_layout_as_mask(backbone, by_name(stock, args, kwargs))
     if is_whole(backbone, arguments):
         return _split_forward(backbone, stock, arguments)
+    vision.check_taken(backbone, arguments)
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     may_be_packed = positions is not None and internals.cache_in(arguments) is None
     if may_be_packed and attention.is_enabled(backbone) and (mask is None or getattr(mask, "ndim", 0) == 2):

@@ -1,6 +1,6 @@
 """Leaner versions of the modules that treat each token by itself: norms and MLPs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -8,19 +8,40 @@ import torch
 from torch import Tensor, nn
 
 from ringflash.integrations.hf import internals
-from ringflash.integrations.hf.modules import layers, override
+from ringflash.integrations.hf.modules import by_name, is_overridden, layers, override, remove_overrides
 from ringflash.memory.tiles import tiled
 
 
 def feed_forwards(decoder: nn.Module) -> list[nn.Module]:
-    """Each layer's MLP or, where it is a mixture, the experts without their router."""
-    found = [getattr(layer, "mlp", None) for layer in layers(decoder)]
-    if not found or None in found:
+    """The layers' MLPs, and the modules that hold their experts."""
+    found = [module for layer in layers(decoder) for module in _feed_forwards_in(layer, "")]
+    if not found:
         raise ValueError(
-            f"tiled_mlp=True needs a module called `mlp` in each layer, and {type(decoder).__name__} has "
-            "none. Leave the option off."
+            "tiled_mlp=True needs MLPs or experts that are modules of their own, and "
+            f"{type(decoder).__name__} has none. Leave the option off."
         )
-    return [getattr(mlp, "experts", mlp) for mlp in found]  # type: ignore[misc]
+    return found
+
+
+def _feed_forwards_in(module: nn.Module, name: str) -> Iterator[nn.Module]:
+    if _has_experts(module):
+        yield module
+    elif (name == "mlp" or type(module).__name__.upper().endswith("MLP")) and not _has_router(module):
+        yield module
+        return
+    for child_name, child in module.named_children():
+        if child_name != "experts" or not _has_experts(module):
+            yield from _feed_forwards_in(child, child_name)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    """Experts in one module. Those in a list are found as MLPs."""
+    return hasattr(module, "experts") and not isinstance(module.experts, nn.ModuleList)
+
+
+def _has_router(module: nn.Module) -> bool:
+    parts = (f"{name} {type(x).__name__}".lower() for name, x in module.named_modules() if name)
+    return any("router" in part or "experts" in part for part in parts)
 
 
 def norms(decoder: nn.Module) -> list[nn.Module]:
@@ -35,9 +56,14 @@ def fuse(norm: nn.Module) -> bool:
     return fusible
 
 
-def tile(module: nn.Module) -> None:
-    internals.gather_as_one(module)  # Ranks differ in their numbers of tiles.
-    override(module, "forward", _tiled_forward)
+def tile(decoder: nn.Module, modules: list[nn.Module]) -> None:
+    for module in modules:
+        internals.gather_as_one(module)  # Ranks differ in their numbers of tiles.
+        if not _has_experts(module):
+            override(module, "forward", _tiled_forward)
+    if holders := [module for module in modules if _has_experts(module)]:
+        vars(decoder)["ringflash_holders_of_experts"] = holders
+        override(decoder, "forward", _with_tiled_experts)
 
 
 @cache
@@ -63,8 +89,38 @@ def _fused_norm(norm: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, 
     return nn.functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon).to(x.dtype)
 
 
-def _tiled_forward(module: nn.Module, stock: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
-    if others:  # Experts get a row per token, with its choices and their weights.
-        return tiled(stock, (x, *others), list(module.parameters()))
-    rows = tiled(lambda tile: stock(tile[None])[0], [x.flatten(0, -2)], list(module.parameters()))
-    return rows.view(x.shape)
+def _with_tiled_experts(decoder: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tile the experts, without their router. PEFT may wrap them at any time, and must run in each tile."""
+    for holder in vars(decoder)["ringflash_holders_of_experts"]:
+        if not is_overridden(holder.experts, "forward"):
+            remove_overrides(holder.experts)
+            override(holder.experts, "forward", _tiled_experts)
+    return stock(*args, **kwargs)
+
+
+def _tiled_experts(experts: Any, stock: Callable[..., Tensor], x: Tensor, *choices: Tensor) -> Tensor:
+    if choices and x.ndim == 3:  # DBRX's rows keep their batch dimension.
+        rows = _tiled_experts(experts, lambda tile, *c: stock(tile[None], *c)[0], x.flatten(0, 1), *choices)
+        return rows.view_as(x)
+    if choices:  # Most experts get a row per token, with its choices and their weights.
+        return tiled(stock, (x, *choices), list(experts.parameters()))
+    # Llama 4's get every token once for each expert, one expert after the other.
+    count = next(part.num_experts for part in experts.modules() if type(part).__name__.endswith("Experts"))
+
+    def on_tile(tile: Tensor) -> Tensor:
+        return stock(tile.transpose(0, 1).flatten(0, 1)).unflatten(0, (count, -1)).transpose(0, 1)
+
+    by_token = x.unflatten(0, (count, -1)).transpose(0, 1)
+    return tiled(on_tile, [by_token], list(experts.parameters())).transpose(0, 1).flatten(0, 1)
+
+
+def _tiled_forward(module: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Every tensor has a row per token, as a gated norm's gate has. The other arguments pass as they are."""
+    arguments = by_name(stock, args, kwargs)
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+
+    def on_tile(*tiles: Tensor) -> Tensor:
+        return stock(**arguments | {name: tile[None] for name, tile in zip(tensors, tiles, strict=True)})[0]
+
+    rows = tiled(on_tile, [x.flatten(0, -2) for x in tensors.values()], list(module.parameters()))
+    return rows.view(*next(iter(tensors.values())).shape[:-1], -1)

@@ -27,7 +27,7 @@ from ringflash.ring.group import RingGroup
 _OTHER_MEDIA = ("input_features", "input_values", "mm_encoder_outputs", "deepstack_visual_embeds")
 
 
-def check_inputs(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+def check_inputs(model: PreTrainedModel, arguments: dict[str, Any], is_shard: bool) -> None:
     """Refuse, on a ring, the media that cannot be divided between its ranks."""
     for name in _OTHER_MEDIA:
         if arguments.get(name) is not None:
@@ -40,8 +40,17 @@ def check_inputs(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
                 f"{kind.pixels} was passed, but on a ring {model.config.model_type} takes only text. "
                 "docs/models.md lists the models that take images."
             )
+        if is_shard:
+            raise ValueError(f"A shard cannot take {kind.pixels}. Use hf.enable(model, ring=ring).")
         if arguments.get("input_ids") is None:
             raise ValueError(f"On a ring, {kind.pixels} needs input_ids to place it, and not inputs_embeds.")
+
+
+def check_taken(backbone: PreTrainedModel, arguments: dict[str, Any]) -> None:
+    """Refuse images that have reached a backbone without a tower, which would drop them."""
+    for kind in (IMAGE, VIDEO):
+        if arguments.get(kind.pixels) is not None and backbone.config.get_text_config() is backbone.config:
+            raise ValueError(f"{kind.pixels} was passed, but {type(backbone).__name__} takes only text.")
 
 
 def run_backbone(
@@ -102,7 +111,7 @@ def _must_run_tower(backbone: PreTrainedModel) -> bool:
 def _zero_from_tower(backbone: PreTrainedModel, kind: Modality, ring: RingGroup) -> Tensor:
     """A 0 that depends on the tower, for a batch without images. Another ring's batch may have some."""
     inputs = Items(kind, vision_inputs.sample(backbone, kind)).take(0, 1, ring.device)
-    inputs[kind.pixels] = inputs[kind.pixels].to(backbone.get_input_embeddings().weight.dtype)
+    inputs[kind.pixels] = inputs[kind.pixels].to(backbone.dtype)
     return torch.cat(_per_token_features(vision_inputs.run_tower(backbone, kind, inputs)), 1)[:0].sum()
 
 

@@ -43,3 +43,16 @@ def test_angles_near_a_million_survive_a_cast_to_bfloat16(cast_first):
     cos, sin = model.model.rotary_emb(like, positions)
     torch.testing.assert_close((cos, sin), exact)
     assert (cos[0, 1:] != cos[0, :-1]).any(1).all()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.inv_freq.div_(4), lambda x: setattr(x, "inv_freq", x.inv_freq / 4)]
+)
+@pytest.mark.parametrize("afterwards", [lambda x: x, lambda x: x.bfloat16().float(), hf.enable])
+def test_frequencies_that_are_changed_after_enable_are_used(change, afterwards):
+    ours, stock = hf.enable(build()), build()
+    for model in (ours, stock):
+        change(model.model.rotary_emb)
+    positions, like = torch.arange(200, device=models.DEVICE)[None], torch.zeros(1, device=models.DEVICE)
+    got, want = (x.model.rotary_emb(like, positions) for x in (afterwards(ours), stock))
+    torch.testing.assert_close(got, want)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import internals
+from ringflash.integrations.hf.modules import output_layer_of
 from ringflash.integrations.hf.patches.backbone import backbone_of
 from ringflash.integrations.hf.patches.head.balancing import Balancing
 from ringflash.integrations.hf.patches.head.hooks import Hooks, Reached, answering, run_until, stop
@@ -37,7 +38,7 @@ class ModelHead:
 
     def __init__(self, model: PreTrainedModel, stock: Forward, arguments: dict[str, Any]) -> None:
         self._model, self._stock, self._arguments = model, stock, arguments
-        self._backbone, self._linear = backbone_of(model), model.get_output_embeddings()
+        self._backbone, self._linear = backbone_of(model), output_layer_of(model)
         self._modules = _head_modules(model, self._backbone, self._linear)
         self._hooks = Hooks(self._modules)
         self._is_linear = _runs(self._linear.forward, nn.Linear.forward) and not self._hooks.user_has_any
