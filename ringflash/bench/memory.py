@@ -1,7 +1,8 @@
 """`ringflash bench memory`: a rank's memory in a step on a whole batch, on a ring and on one rank."""
 
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
@@ -21,8 +22,8 @@ _METRIC = "peak MiB beyond the weights and their gradients"
 
 @dataclass(frozen=True)
 class Options(ReportOptions):
-    tokens: tuple[int, ...] = (131072,)
-    """The lengths of the one document that a step reads."""
+    tokens: tuple[int, ...] = field(default_factory=lambda: (131072 if torch.cuda.is_available() else 4096,))
+    """The lengths of the one document that a step reads. Default: 131,072, or 4,096 on CPU."""
     ranks: int = 4
     """Processes to start on this machine. They share its GPUs if there are too few."""
     model: str | None = None
@@ -71,6 +72,7 @@ def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

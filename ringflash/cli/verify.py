@@ -12,6 +12,7 @@ from ringflash.distributed import bootstrap
 from ringflash.distributed.errors import RingFaultError
 from ringflash.integrations.hf import families, shrinking, verifying
 from ringflash.integrations.hf.configs import load_config
+from ringflash.integrations.hf.loading import model_class
 from ringflash.monitor import peers
 from ringflash.ring import Ring
 
@@ -68,7 +69,7 @@ def _model(options: Options, ring: Ring) -> tuple[Any, str]:
     families.check(empty, allow_untested=True)
     if not options.shrink and _has_plain_weights(options.model, config) and _fits(empty, ring):
         settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-        model = shrinking.auto_class(config).from_pretrained(
+        model = model_class(config).from_pretrained(
             options.model, trust_remote_code=options.trust_remote_code, **settings
         )
         return model, "its own weights"
@@ -88,7 +89,7 @@ def _model(options: Options, ring: Ring) -> tuple[Any, str]:
 
 def _without_weights(config: Any, options: Options) -> Any:
     with torch.device("meta"):
-        return shrinking.auto_class(config).from_config(config, trust_remote_code=options.trust_remote_code)
+        return model_class(config).from_config(config, trust_remote_code=options.trust_remote_code)
 
 
 def _has_plain_weights(name: str, config: Any) -> bool:

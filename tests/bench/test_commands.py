@@ -142,6 +142,6 @@ def test_recurrence_counts_what_a_rank_sends(tmp_path):
 @pytest.mark.slow
 def test_a_ranks_memory_follows_its_share_of_a_whole_batch(tmp_path):
     config_of(hidden_size=64, intermediate_size=512, num_hidden_layers=8).save_pretrained(tmp_path)
-    found = figures(tmp_path, "memory", "--model", str(tmp_path), "--tokens", "2048", size=4)
+    found = figures(tmp_path, "memory", "--model", str(tmp_path), "--tokens", "1024", size=4)
     ring, whole, share = found.values()
     assert ring < 0.4 * whole and ring < 1.3 * share

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from ringflash.integrations.hf.configs import load_config
-from ringflash.integrations.hf.modules import decoder_of
+from ringflash.integrations.hf.modules import decoder_of, output_layer_of
 
 BASE_CONFIG = "base_config"  # The folder, in an adapter's, with the configuration that it was trained under.
 
@@ -17,8 +17,8 @@ _PROCESSOR_FILES = "*processor_config.json"
 
 def model_class(config: Any) -> Any:
     """For a vision-language checkpoint, the class with the tower. The causal class may leave it out."""
-    has_tower = config.get_text_config() is not config
-    if has_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    is_remote = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or ())
+    if is_remote or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -27,7 +27,7 @@ def towers(model: Any) -> list[nn.Module]:
     """A multimodal model's parts beside the text decoder and the head, which text does not pass through."""
     if model.config.get_text_config() is model.config:
         return []
-    return _beside(model, {decoder_of(model), model.get_input_embeddings(), model.get_output_embeddings()})
+    return _beside(model, {decoder_of(model), model.get_input_embeddings(), output_layer_of(model)})
 
 
 def _beside(module: nn.Module, used: set[nn.Module]) -> list[nn.Module]:

@@ -49,7 +49,9 @@ ALIBI = "it builds its ALiBi bias from a rank's own tokens, outside attention"
 _REFUSED = {
     ALIBI: "bloom mpt",
     "it cuts the bytes into patches and hashes their n-grams, both within a rank's own tokens": "blt",
-    "it adds a bias for each pair of tokens, which attention does not take": "inkling_mm_model inkling_text",
+    "it adds a bias for each pair of tokens, which attention does not take": (
+        "inkling2 inkling2_loop inkling2_loop_text inkling2_text inkling_mm_model inkling_text"
+    ),
     "its mask leaves out the window that its cache applies, so stock has no one result to match": "moshi",
     "it builds a bias for each key from the values, outside attention": "doge",
     "its recurrent layers are of a kind that cannot be split over ranks": "rwkv xlstm",

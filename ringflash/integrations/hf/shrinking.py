@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from ringflash.integrations.hf.loading import model_class
 
 Settings = dict[str, Any]
 
@@ -63,7 +64,7 @@ def random_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> P
     """A model in float32 on eager attention, the same in every process. Each of its weights matters."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = auto_class(config).from_config(
+        model = model_class(config).from_config(
             config, attn_implementation="eager", dtype=torch.float32, trust_remote_code=trust_remote_code
         )
         for name, parameter in model.named_parameters():
@@ -75,14 +76,6 @@ def random_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> P
             else:
                 x += 0.1 * torch.randn_like(x)
     return model
-
-
-def auto_class(config: PreTrainedConfig) -> Any:
-    """The class that builds the whole model: with its vision tower, if it has one."""
-    sees = transformers.AutoModelForImageTextToText
-    is_remote = sees.__name__ in (getattr(config, "auto_map", None) or ())
-    is_stock = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return sees if is_remote or is_stock else transformers.AutoModelForCausalLM
 
 
 def _parts(settings: Settings) -> Iterator[Settings]:

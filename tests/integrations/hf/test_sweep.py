@@ -5,6 +5,7 @@ After an upgrade of Transformers, this says what to add to model_types.py and do
 
 import copy
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +14,21 @@ import transformers
 import ringflash
 from ringflash.integrations import hf
 from ringflash.integrations.hf import families, model_types, samples, shrinking, verifying
+from ringflash.integrations.hf.loading import model_class
 from ringflash.memory import tiles
 from tests import ranks
 from tests.integrations.hf import catalog, models
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+PAGE = (Path(__file__).parents[3] / "docs/models.md").read_text()
+IS_DOCUMENTED_VERSION = f"Transformers {transformers.__version__.rpartition('.')[0]}," in PAGE
+
+
+def listed(heading):
+    return set(re.search(f"## {heading}\n.*?```(.*?)```", PAGE, re.DOTALL)[1].split())
+
+
+def documented_reason(kind):
+    return next(why for why, kinds in re.findall(r"\| (.*)\. \| (.*) \|", PAGE) if kind in kinds.split())
 
 
 def on_meta(kind):
@@ -25,9 +36,9 @@ def on_meta(kind):
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(catalog.SETTINGS.get(kind, {})))
     with torch.device("meta"):
         try:
-            return shrinking.auto_class(config).from_config(shrinking.shrink(config))
+            return model_class(config).from_config(shrinking.shrink(config))
         except Exception:
-            return shrinking.auto_class(config).from_config(config)
+            return model_class(config).from_config(config)
 
 
 def refusal(model):
@@ -74,11 +85,15 @@ def compare_with_stock(kind):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [kind for kind in catalog.TYPES if kind not in catalog.UNBUILT])
 def test_a_type_is_exact_or_refused_with_a_reason(kind):
     model = on_meta(kind)
     if reason := refusal(model):
         assert kind not in model_types.EXACT or "later versions" in reason
+        if IS_DOCUMENTED_VERSION:
+            assert " ".join(documented_reason(kind).split()[-3:]) in reason
     else:
         assert families.is_tested(model), "Add it to model_types.EXACT to see whether it is."
         ranks.run(2, compare_with_stock, kind)
@@ -88,3 +103,8 @@ def test_only_types_that_the_sweep_builds_are_accepted():
     assert model_types.EXACT.isdisjoint(catalog.UNBUILT)
     assert model_types.WITH_IMAGES <= model_types.EXACT
     assert len(model_types.EXACT.intersection(catalog.TYPES)) >= 80
+
+
+def test_the_docs_list_the_accepted_types():
+    assert listed("Exact") == model_types.EXACT and listed("With images") == model_types.WITH_IMAGES
+    assert listed("Untested") == catalog.UNBUILT - model_types.REFUSED.keys()
