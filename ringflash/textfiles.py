@@ -18,7 +18,7 @@ SAMPLE_BYTES = 1 << 20  # The encoding is judged by this much of a file's start.
 
 StrPath = str | os.PathLike[str]
 
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5")
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
@@ -41,8 +41,12 @@ def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
     with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
         try:
             stream = io.BufferedReader(cast(Any, xopen(raw, "rb", threads=0)), SAMPLE_BYTES)
-            found = chardet.detect(stream.peek(), max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS)
-            encoding = (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")  # its superset
+            start = stream.peek()
+            known = _UNICODE if start.isascii() else _ENCODINGS  # After ASCII, UTF-8 is what may follow.
+            found = chardet.detect(
+                start, max_bytes=SAMPLE_BYTES, include_encodings=known, no_match_encoding=None
+            )
+            encoding = (found["encoding"] or "utf-8").lower()
             if not encoding.startswith("utf"):
                 log.warning("%s is not UTF-8, so it is read as %s. If wrong, convert it.", path, encoding)
             yield io.TextIOWrapper(stream, encoding)

@@ -42,9 +42,10 @@ def test_a_code_page_is_read_and_named_in_a_warning(read, text, encoding, caplog
         "a" * (textfiles.SAMPLE_BYTES + 5),
         "é" + "a" * (textfiles.SAMPLE_BYTES - 3),
         "\x1b[31m",
-        "# coding: latin-1\n",
+        "# coding: cp1252\n",
+        "# coding: cp1252\n" + "a" * textfiles.SAMPLE_BYTES,
     ],
-    ids=["long ASCII", "the sample ends inside a character", "escapes", "a false declaration"],
+    ids=["long ASCII", "the sample ends inside a character", "escapes", "a false declaration", "both"],
 )
 def test_utf8_stays_utf8_whatever_comes_first(read, start):
     assert read(f"{start}日本語".encode()) == f"{start}日本語"
