@@ -64,6 +64,9 @@ class Exporter:
             adapter = lora.Adapter(self._empty(), self._settings, weights) if peers.rank() == 0 else None
             self._replace("adapter", lambda draft: _on_first(lambda: self._write_adapter(adapter, draft)))
             log.info("The trained adapter is in %s.", self._run / "adapter")
+            if self._options.rope_scaling or self._options.model_config:
+                changed = self._run / "adapter" / loading.BASE_CONFIG
+                log.warning("PEFT loads no configuration, so give its base model the one in %s.", changed)
         if self._writes_model:
             self._replace("model", partial(self._write_model, engine, adapter))
             log.info("The trained model is in %s.", self._run / "model")

@@ -60,8 +60,7 @@ class Loop:
                         saver.finish()
                     # After a skipped step the weights may be bad, so they must not replace a good checkpoint.
                     if is_last or ((due or stopped_by) and not skips):
-                        saver.start(self.progress, wait=is_last or bool(stopped_by))
-                        saved_at = time.monotonic()
+                        saved_at = self._save(saver, wait=is_last or bool(stopped_by))
                 if stopped_by and not is_last:
                     left = peers.on_first(lambda: what_is_left(self.folder))
                     log.warning("Stopped by %s. %s", signal.Signals(stopped_by).name, left)
@@ -80,6 +79,17 @@ class Loop:
         tokens = count_tokens(self._of_this_ring(sequences))
         monitor.step(loss, tokens, grad_norm=norm, lr=lr, epochs=self.data.training.epochs, **others)
         return updated
+
+    def _save(self, saver: Saver, wait: bool) -> float:
+        """Returns the time at which training can go on."""
+        began = time.monotonic()
+        saver.start(self.progress, wait)
+        if not wait:
+            held_up = time.monotonic() - began
+            log.info(
+                "Step %d: saving in the background, after a pause of %.2f s.", self.progress.step, held_up
+            )
+        return time.monotonic()
 
     def _skipped(self, in_a_row: int, saver: Saver) -> int:
         log.warning("Step %d is skipped: its loss or gradient is not finite.", self.progress.step)

@@ -85,8 +85,9 @@ def train_here(options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wandb, "_serve", lambda *_: None)
-        patch.setattr(own_rows, "SMALLEST", 256)  # So that a tiny model is loaded, saved
-        patch.setattr(save, "PART_VALUES", 1 << 13)  # and exported as a large one is.
+        if options.get("model_config") or options.get("tokenizer") == "bytes":
+            patch.setattr(own_rows, "SMALLEST", 256)  # A tiny model is loaded and saved as a large one is.
+            patch.setattr(save, "PART_VALUES", 1 << 13)
         patch.setattr(export, "FILE_BYTES", options.pop("file_bytes", export.FILE_BYTES))
         run(Options(**options))
 

@@ -40,6 +40,7 @@ def with_bad_steps(options, bad_steps, where):
             return str(error)
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("engine", "where"),
     [
@@ -47,12 +48,13 @@ def with_bad_steps(options, bad_steps, where):
         ("fsdp", "gradient"),
         (2, "gradient"),
         pytest.param(2, "loss", marks=pytest.mark.slow),
+        pytest.param(1, "gradient", marks=pytest.mark.slow),
         pytest.param(3, "gradient", marks=pytest.mark.slow),
     ],
 )
-def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(tmp_path, engine, where):
+def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(tmp_path, engine, where, dtype):
     engine = {"engine": engine} if isinstance(engine, str) else zero(tmp_path, engine)
-    options = settings(tmp_path, steps=4, save_every=1, keep=4, ring_size=1, **engine)
+    options = settings(tmp_path, steps=4, save_every=1, keep=4, ring_size=1, dtype=dtype, **engine)
     assert ranks.run(2, with_bad_steps, options, {2, 4}, where) == [None, None]
     assert column(rows(tmp_path / "run"), "nonfinite") == [0, 1, 0, 1]
     first, third, fourth = (saved(tmp_path / "run", step) for step in (1, 3, 4))

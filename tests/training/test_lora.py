@@ -1,5 +1,8 @@
 """LoRA runs: what they train, save and export."""
 
+import inspect
+import shlex
+
 import peft
 import pytest
 import torch
@@ -14,6 +17,7 @@ from tests.training.runs import assert_follows, engine, pretrained, refusal, sav
 slow = pytest.mark.slow
 TEXT = "import textwrap\nprint(textwrap.dedent(text))\n"
 IDS = torch.tensor([list(TEXT.encode())])
+SHARED_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 
 
 def lora(folder, family="llama", **changes):
@@ -100,8 +104,11 @@ def test_generate_loads_the_adapter_or_the_merged_model(alone):
         pytest.param("gpt2", {}, {}, marks=slow),
         pytest.param("mixtral", {}, {}, marks=slow),
         pytest.param("gemma3", {}, {}, marks=slow),
+        pytest.param("qwen2_moe", SHARED_EXPERTS, {}, marks=slow),
+        pytest.param("qwen3_5_text", {}, {}, marks=slow),
+        pytest.param("bamba", {}, {}, marks=slow),
     ],
-    ids=["targets", "a longer context", "Conv1D", "experts", "a tower"],
+    ids=["targets", "a longer context", "Conv1D", "experts", "a tower", "shared experts", "hybrid", "Mamba"],
 )
 def test_all_exports_agree_with_the_run(tmp_path, family, changes, given):
     rows = train(1, tmp_path, **lora(tmp_path, family, **changes), **given, steps=2, lora_merge=True)
@@ -132,3 +139,17 @@ def test_a_resumed_run_keeps_its_rank_and_its_base_weights(alone, tmp_path):
     other.lm_head.weight.data = other.lm_head.weight.data + 0.1
     other.save_pretrained(tmp_path / "other")
     ranks.run(1, refusal, settings(folder, **given | {"model": str(tmp_path / "other")}), "frozen weights")
+
+
+@slow
+@pytest.mark.hub
+def test_smollm2_on_two_ranks_learns_and_peft_loads_its_adapter_to_the_same_loss(tmp_path):
+    name, held = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "held.txt"
+    held.write_text(text := inspect.getsource(shlex.quote))
+    given = {"model": name, "model_config": None, "eval_data": (str(held),), "engine": "deepspeed"}
+    rows = train(2, tmp_path, **given, lora_rank=8, tokens=256, batch=1, steps=4, lr=5e-4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/adapter")
+    ids = torch.tensor([[*tokenizer(text)["input_ids"], tokenizer.eos_token_id]])
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter", dtype=torch.float32)
+    assert rows[-1]["eval_loss"] < rows[0]["initial_eval_loss"]
+    assert model(ids, labels=ids).loss.item() == pytest.approx(rows[-1]["eval_loss"], rel=1e-5)
