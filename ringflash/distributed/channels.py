@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringflash.timing import WAIT, timed
+
 Messages = Sequence[tuple[int, Tensor]]  # a peer, and a contiguous tensor that is not empty
 _BACKENDS = ("ProcessGroupGloo", "ProcessGroupNCCL")
 _UNUSED_TAG = 2**30
@@ -88,16 +90,13 @@ class NcclChannel:
         torch.cuda.current_stream(device).synchronize()
 
     def post(self, sends: Messages, receives: Messages) -> Any:
-        if new := {peer for peer, _ in (*sends, *receives)} - self._connected:
-            self._connected |= new
-            if torch.cuda.mem_get_info(self._device)[0] < len(new) * _CONNECTION_BYTES:
-                torch.cuda.empty_cache()  # NCCL cannot use what torch's allocator holds in reserve.
-        self._group._start_coalescing()
-        for peer, x in receives:
-            self._group.recv([_bytes(x)], peer, 0)
-        for peer, x in sends:
-            self._group.send([_bytes(x)], peer, 0)
-        return self._group._end_coalescing()
+        if not (new := {peer for peer, _ in (*sends, *receives)} - self._connected):
+            return self._post(sends, receives)
+        self._connected |= new
+        if torch.cuda.mem_get_info(self._device)[0] < len(new) * _CONNECTION_BYTES:
+            torch.cuda.empty_cache()  # NCCL cannot use what torch's allocator holds in reserve.
+        with timed(WAIT):  # or a monitor would take a late peer for a kernel that hangs here
+            return self._post(sends, receives)
 
     def all_gather(self, everyone: Sequence[Tensor], x: Tensor) -> Any:
         return self._group.allgather([list(map(_bytes, everyone))], [_bytes(x)])
@@ -107,6 +106,14 @@ class NcclChannel:
 
     def has_failed(self) -> bool:
         return _has_failed(self._group)
+
+    def _post(self, sends: Messages, receives: Messages) -> Any:
+        self._group._start_coalescing()
+        for peer, x in receives:
+            self._group.recv([_bytes(x)], peer, 0)
+        for peer, x in sends:
+            self._group.send([_bytes(x)], peer, 0)
+        return self._group._end_coalescing()
 
 
 def _has_failed(nccl: Any) -> bool:

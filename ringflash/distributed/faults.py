@@ -4,6 +4,7 @@ The rank that notices one asks all the others what they are doing, and that name
 """
 
 import atexit
+import itertools
 import logging
 import math
 import sys
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from ringflash.distributed.channels import a_job_group_has_failed
-from ringflash.distributed.diagnostics.peer_status import PeerStatus, Status, place_in
+from ringflash.distributed.diagnostics.peer_status import EXITED, PeerStatus, Status, place_in
 from ringflash.distributed.errors import RingFaultError
 from ringflash.distributed.transport import job_watchdog
 
@@ -64,6 +65,10 @@ class _JobMonitor:
             request, polls = self.peers.request([self._next]), 0
             while not request.answers:
                 yield (polls := polls + 1)
+            if (
+                request.answers[self._next].doing == EXITED
+            ):  # The store's host may leave next, which is no fault.
+                yield from itertools.repeat(0)
             del request
             yield from [0] * math.ceil(min(self.timeout / 10, 30) / _POLL_SECONDS)
 

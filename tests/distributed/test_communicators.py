@@ -1,6 +1,7 @@
 """Which NCCL communicators and connections a ring makes, and when. Without a GPU, NCCL is a stand-in."""
 
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ringflash
+from ringflash import timing
 from ringflash.distributed import bootstrap, transport
 from ringflash.distributed.channels import NcclChannel
 from ringflash.distributed.signatures import MessageTag
@@ -89,6 +91,17 @@ def collectives():
 
 def test_the_channels_collectives_gather_and_sum():
     assert ranks.run(3, collectives) == [([5, 15, 25], [30 + 6 * n, 33 + 6 * n]) for n in range(3)]
+
+
+def test_only_a_first_message_counts_as_a_wait_and_makes_room_for_the_connection(monkeypatch):
+    channel, events = NcclChannel.__new__(NcclChannel), []
+    channel._device, channel._connected, channel._post = None, set(), lambda *_: events.append("post")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (500 << 20, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("room"))
+    with timing.listening(lambda name, _: nullcontext(events.append(name))):
+        for peers in ([1], [1], [1, 2, 3]):
+            channel.post([(peer, None) for peer in peers], [])
+    assert events == [timing.WAIT, "post", "post", "room", timing.WAIT, "post"]
 
 
 def timeouts(started_by_ring, options):

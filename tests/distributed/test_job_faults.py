@@ -85,6 +85,22 @@ def test_a_command_ends_on_every_rank_with_one_message(tmp_path, function, fault
     assert fault != "SIGSTOP" or log.count("still here") == 3
 
 
+def outlast_the_store():
+    """Rank 0 goes on alone, as when it exports the model, and the store's host leaves with the others."""
+    ringflash.Ring(timeout=TIMEOUT)
+    dist.get_rank() == 0 or faults._monitor.peers.stop()
+    dist.barrier()
+    with faults.supervised(lambda _: os._exit(1)):
+        time.sleep(TIMEOUT / 2)
+        faults._monitor.peers._poll = lambda _: 0
+        time.sleep(1.5 * TIMEOUT)
+
+
+def test_a_rank_may_go_on_alone_after_the_others_have_exited():
+    with ranks.Pool(2, start=False) as pool:
+        pool.run(outlast_the_store)
+
+
 def nccl_gives_up():
     """On a GPU no exception is raised: torch notes the error in its group, and later aborts the process."""
     ringflash.Ring(timeout=TIMEOUT)

@@ -102,6 +102,18 @@ def test_dtensors_with_sharded_heads_match(heads, replicated, in_ring):
     ranks.run(4, sharded_heads, heads, replicated, in_ring)
 
 
+def with_deepspeed():
+    from ringflash.integrations import deepspeed
+
+    with pytest.raises(ValueError, match="over all 4 ranks, but only 2 hold different tokens"):
+        deepspeed.initialize(model=torch.nn.Linear(1, 1), config={}, ring=ring_beside_tp())
+
+
+@pytest.mark.slow
+def test_deepspeed_refuses_a_ring_beside_tensor_parallelism():
+    ranks.run(4, with_deepspeed)
+
+
 def dropped_weights():
     v = spread(torch.eye(64, device=DEVICE)[None, :, None].repeat(1, 1, 2, 1))
     return ringflash.attention(0 * v, v, v, dropout=0.5, seed=1).full_tensor().cpu() > 0

@@ -38,7 +38,7 @@ _UNANSWERED = "[0]"
 _SILENT = "no answer, so dead or stopped, or its link is down"
 _MOST_LINES = 5
 _LINGER_SECONDS = 10.0
-COMPILING = "compiling"
+COMPILING, EXITED = "compiling", "has exited"
 
 
 class Status(NamedTuple):
@@ -121,7 +121,7 @@ class PeerStatus:
         """The rank that serves the store stays for up to `seconds`, until the others have stopped polling."""
         if not self.stopped.is_set():
             error = getattr(sys, "last_value", None)
-            self._final = self._final or Status(f"ended with {error!r:.100}" if error else "has exited", {})
+            self._final = self._final or Status(f"ended with {error!r:.100}" if error else EXITED, {})
             seconds = min(seconds, 2 if error else seconds) * serves_store()
             self._linger_until = time.monotonic() + seconds
             self.stopped.set()

@@ -50,7 +50,12 @@ def prepare(
 ) -> dict[str, Any]:
     """Make the process ready for DeepSpeed, and return the config to give it."""
     settings = _for_ring(config, ring, _defaults(model) | dict(auto or {}))
-    initialize_single_process(ring.device)  # Outside torchrun, DeepSpeed would look for MPI.
+    initialize_single_process(ring.device)  # Without a launcher, DeepSpeed would look for MPI.
+    if (in_rings := ring.size * ring.data_size) != (world := torch.distributed.get_world_size()):
+        raise ValueError(
+            f"DeepSpeed averages gradients over all {world} ranks, but only {in_rings} hold different "
+            'tokens. Make the ring without "tp" or "pp".'
+        )
     if ring.device.type == "cpu":
         internals.avoid_compiling(settings)
     return settings
