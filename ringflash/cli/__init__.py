@@ -34,6 +34,7 @@ COMMANDS = {
     "bench kernels": Command("ringflash.bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("ringflash.bench.ring", "Time attention over a ring."),
     "bench recurrence": Command("ringflash.bench.recurrence", "Time a recurrent layer over a ring."),
+    "bench plan": Command("ringflash.bench.plan", "Time the wait for a large ring's plan."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench memory": Command("ringflash.bench.memory", "Measure a rank's memory on a ring."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),

@@ -40,14 +40,13 @@ class MaskPart(NamedTuple):
         Positions are ascending int64 CPU tensors.
         """
         chosen = slice(None) if queries is None else queries
-        spans = torch.stack([self.lo[:, chosen], self.hi[:, chosen]], 1).int().to(device)
+        spans = upload(torch.stack([self.lo[:, chosen], self.hi[:, chosen]], 1).int(), device)
         if isinstance(keys, Tensor):
-            spans, keys = torch.searchsorted(keys.int().to(device), spans, out_int32=True), len(keys)
+            spans, keys = torch.searchsorted(upload(keys.int(), device), spans, out_int32=True), len(keys)
         each_key = torch.arange(keys, dtype=torch.int32, device=device).repeat(len(spans), 2, 1)
         by_key = torch.searchsorted(spans.flip(1), each_key, right=True, out_int32=True)
-        return BlockMask(
-            spans, by_key, None if self.blind_queries is None else self.blind_queries[:, chosen].to(device)
-        )
+        blind = None if self.blind_queries is None else upload(self.blind_queries[:, chosen], device)
+        return BlockMask(spans, by_key, blind)
 
 
 class MaskSpec(NamedTuple):
@@ -100,10 +99,17 @@ class LiveTokens(NamedTuple):
     def on(self, device: torch.device, positions: Tensor | slice = slice(None)) -> "LiveTokens":
         """The entries at `positions`, on `device`."""
         chosen = (None if x is None else x[:, positions] for x in self)
-        return LiveTokens(*(None if x is None or x.all() else x.to(device) for x in chosen))
+        return LiveTokens(*(None if x is None or x.all() else upload(x, device) for x in chosen))
 
     def zero_padding(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return zero_padding(q, self.queries), zero_padding(k, self.keys), zero_padding(v, self.keys)
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor on `device`. A copy from memory that is not pinned would wait for all queued kernels."""
+    return (
+        x.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    )
 
 
 def live_tokens(parts: Sequence[MaskPart], keys: int) -> LiveTokens:

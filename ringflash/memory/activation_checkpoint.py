@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from ringflash.memory.arena import HostArena
 from ringflash.memory.offload import LayerOffload
 from ringflash.ops import Call, ForwardPass, intercept
 
@@ -26,6 +27,7 @@ class ActivationCheckpoint:
 
     def __init__(self, offload: bool = False) -> None:
         self._offload = offload
+        self._arenas: dict[torch.device, HostArena] = {}
         self._last_layer: Callable[[], LayerOffload | None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,7 +37,7 @@ class ActivationCheckpoint:
     def __call__(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return layer(*inputs)
-        offloaded = LayerOffload(self._last_layer())
+        offloaded = LayerOffload(self._last_layer(), self._arenas)
         self._last_layer = weakref.ref(offloaded)
         keep = offloaded.offload if self._offload else _hold
         with saved_tensors_hooks(keep, operator.call) if self._offload else nullcontext():

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from ringflash.monitor.model_shape import config_of, first_of, recurrences, text_modules
+from ringflash.monitor.model_shape import config_of, experts_per_token, recurrences, text_modules
 
 # The makers' dense bf16 TFLOP/s. The first entry whose words are all in a device's name counts.
 _PEAK_TFLOPS = {
@@ -41,7 +41,7 @@ def linear_flops_per_token(model: nn.Module) -> float:
 def dense_flops_per_token(model: nn.Module) -> float:
     """The part of that in the weight matrices. Of the experts, only those that a token is routed to count."""
     modules = text_modules(model)
-    routed = first_of(config_of(model), "num_experts_per_tok", "top_k_experts", "num_experts_per_token")
+    routed = experts_per_token(config_of(model))
     shares: dict[nn.Module, float] = {}
     for module in modules if routed else ():
         if isinstance(experts := getattr(module, "experts", None), nn.ModuleList):

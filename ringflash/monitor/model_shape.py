@@ -99,6 +99,10 @@ def recurrences(model: nn.Module) -> list[Recurrence]:
     return found
 
 
+def experts_per_token(config: Any) -> int | None:
+    return first_of(config, "num_experts_per_tok", "top_k_experts", "num_experts_per_token")
+
+
 def first_of(owner: Any, *names: str) -> int | None:
     """The first of these attributes that is a positive integer."""
     values = (getattr(owner, name, None) for name in names)

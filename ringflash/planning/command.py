@@ -1,91 +1,51 @@
 """`ringflash plan`: which ring to use for a job, and what each rank would do in it."""
 
 import math
+import shlex
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from ringflash.checks import prepare_plot
 from ringflash.masks.spec import MaskSpec
 from ringflash.planning.documents import log_normal_documents
+from ringflash.planning.job import Job, Machines
+from ringflash.planning.memory import Memory, row_numbers
 from ringflash.planning.model import LLAMA_3_8B, Model, read_model
-from ringflash.planning.projection import Machines, Projection, project
+from ringflash.planning.options import Options
+from ringflash.planning.projection import Projection, project
 from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan import buffers
 from ringflash.ring.plan.ring_plan import RingPlan
 
 # TFLOP/s on an H200, forward and backward, by whether documents are packed: see docs/performance.md.
 _ATTENTION_RATES = {False: (715.0, 600.0), True: (657.0, 545.0)}
 _GIB = 1 << 30
 _MOST_ROWS = 16
-_LIMITS = {"tokens": 1 << 24, "gpus": 2048, "samples": 100}
-
-
-@dataclass(frozen=True)
-class Options:
-    model: str | None = None
-    """A model's name or folder, of which only the config is read. Default: the shape of Llama 3 8B."""
-    tokens: int = 262_144
-    """The context length."""
-    median: int | None = None
-    """Pack documents whose lengths are log-normal, with this median. Default: one document."""
-    sigma: float = 1.3
-    """The spread of the lengths' logarithm."""
-    window: int | None = None
-    """A sliding window in every attention layer. Default: each layer's own."""
-    gpus: int = 8
-    """How many GPUs the job has."""
-    gpus_per_node: int = 8
-    """How many of them share the fast links."""
-    gpu_memory: float = 80.0
-    """GiB on each."""
-    node_speed: float = 300.0
-    """GB/s from a GPU to another of its node. `ringflash doctor` measures yours."""
-    network_speed: float = 40.0
-    """GB/s from a GPU to another node."""
-    forward_tflops: float | None = None
-    """Attention's rate, as from `bench kernels`. Default: an H200's."""
-    backward_tflops: float | None = None
-    """The same for backward."""
-    dense_tflops: float = 540.0
-    """The rate of the weight matrices."""
-    recurrent_tflops: float = 50.0
-    """The rate of a hybrid's recurrent kernels. In a ring, they do twice the work."""
-    ring_size: int | None = None
-    """Consider only this ring size."""
-    head_parallel: int | None = None
-    """Consider only Ulysses groups of this size."""
-    strategy: Literal["balanced", "contiguous", "zigzag"] = "balanced"
-    """How tokens are partitioned among the ranks."""
-    samples: int = 3
-    """How many sequences of packed documents to average over."""
-    plot: str | None = None
-    """Draw the recommended ring's ranks into this .png, .svg or .pdf file."""
-
-    def __post_init__(self) -> None:
-        prepare_plot(self.plot)
-        for name, value in vars(self).items():
-            if isinstance(value, int | float) and not 0 < value <= (limit := _LIMITS.get(name, 10**9)):
-                raise ValueError(
-                    f"--{name.replace('_', '-')} must be above 0 and at most {limit:,}, not {value}."
-                )
 
 
 class Choice(NamedTuple):
-    size: int
-    head_parallel: int
-    rate: float  # tokens/s of the whole job, with one sequence on each ring
-    seconds: float
+    job: Job
+    batch: int
+    seconds: float  # of a step
     attention_seconds: float
     imbalance: float
-    memory_bytes: float
+    memory: Memory  # on the sequence that takes the most
     first: Projection
+
+    @property
+    def memory_bytes(self) -> float:
+        return _most_bytes(self.memory)
+
+    @property
+    def rate(self) -> float:
+        """Tokens a second, of the whole job."""
+        return self.batch * int(self.first.tokens.sum()) / self.seconds
 
 
 def main(options: Options) -> None:
@@ -104,46 +64,71 @@ def main(options: Options) -> None:
     fastest = max((choice.rate for choice in fitting), default=0)
     best = min(
         [c for c in fitting if c.rate >= 0.99 * fastest] or choices,
-        key=lambda c: (c.memory_bytes, c.head_parallel),
+        key=lambda c: (c.memory_bytes, c.job.head_parallel),
     )
-    advice = "Recommended" if fitting else "None fits without --offload or more GPUs. The smallest"
-    flags = f"--ring-size {best.size} --head-parallel {best.head_parallel}"
+    remedy = "more GPUs" if options.offload else "--offload or more GPUs"
+    advice = "Recommended" if fitting else f"None fits without {remedy}. The smallest"
+    flags = f"--ring-size {best.job.ring_size} --head-parallel {best.job.head_parallel}"
     console.print(f"\n{advice}: {flags}. Its ranks, on one sequence:")
     console.print(_ranks_table(best.first))
-    seconds = _planning_seconds(best, options, model.window)
+    console.print(_memory_summary(best.memory, options))
+    seconds = _planning_seconds(best.job, options, model)
     console.print(f"Planning that ring takes each rank {1000 * seconds:.0f} ms on this CPU.")
+    console.print(
+        f"\nThe figures assume this command, with your --data:\n{train_command(best, options)}",
+        soft_wrap=True,
+    )
+    if options.window or options.strategy != "balanced":
+        console.print(
+            "It has no --window or --strategy. Set those in the model's config, or in your own loop."
+        )
     if options.plot:
         _draw(best, options.plot)
 
 
 def choices_for(options: Options, model: Model = LLAMA_3_8B) -> Iterator[Choice]:
+    machines, sequences = _machines(options, model), _sequences(options)
+    for size in _factors(options.gpus, options.ring_size):
+        rings = options.gpus // size
+        batch = options.batch or rings
+        count = math.ceil(batch / rings)
+        for split in _factors(math.gcd(size, *(x.heads for x in model.attention)), options.head_parallel):
+            if split > options.gpus_per_node and options.head_parallel is None:
+                continue
+            job = Job(size, split, options.strategy, count, options.offload, options.median is not None)
+            found = [project(model, machines, job, lengths) for lengths in sequences]
+            yield Choice(
+                job,
+                batch,
+                count * statistics.fmean(p.seconds for p in found),
+                count * statistics.fmean(p.attention_seconds for p in found),
+                statistics.fmean(float(p.work.max()) for p in found),
+                max((p.memory for p in found), key=_most_bytes),
+                found[0],
+            )
+
+
+def train_command(choice: Choice, options: Options) -> str:
+    nodes, left_over = divmod(options.gpus, options.gpus_per_node)
+    if options.gpus <= options.gpus_per_node:
+        launch = f"ringflash train --ranks {options.gpus}"
+    else:
+        launch = f"srun --nodes {nodes + bool(left_over)} --ntasks {options.gpus} ringflash train"
+    job, model = choice.job, shlex.quote(options.model or "meta-llama/Meta-Llama-3-8B")
+    switches = " --offload" * job.offload + " --allow-untested" * options.allow_untested
+    return (
+        f"{launch} --model {model} --tokens {options.tokens} --batch {choice.batch} "
+        f"--ring-size {job.ring_size} --head-parallel {job.head_parallel} "
+        f"--engine fsdp --checkpointing --tiled-mlp{switches}"
+    )
+
+
+def _machines(options: Options, model: Model) -> Machines:
     forward, backward = _ATTENTION_RATES[options.median is not None or model.window is not None]
     tflops = [options.forward_tflops or forward, options.backward_tflops or backward]
     tflops += [options.dense_tflops, options.recurrent_tflops]
-    links = (options.node_speed * 1e9, options.network_speed * 1e9)
-    machines = Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in tflops))
-    sequences = _sequences(options)
-    for size in _factors(options.gpus, options.ring_size):
-        for head_parallel in _factors(
-            math.gcd(size, *(x.heads for x in model.attention)), options.head_parallel
-        ):
-            if head_parallel > options.gpus_per_node and options.head_parallel is None:
-                continue
-            found = [
-                project(model, machines, lengths, size, head_parallel, options.strategy)
-                for lengths in sequences
-            ]
-            seconds = statistics.fmean(p.seconds for p in found)
-            yield Choice(
-                size,
-                head_parallel,
-                options.tokens * (options.gpus // size) / seconds,
-                seconds,
-                statistics.fmean(p.attention_seconds for p in found),
-                statistics.fmean(float(p.work.max()) for p in found),
-                max(float(p.memory_bytes.max()) for p in found),
-                found[0],
-            )
+    links = (options.node_speed * 1e9, options.network_speed * 1e9, options.network_channels)
+    return Machines(options.gpus, options.gpus_per_node, *links, *(rate * 1e12 for rate in tflops))
 
 
 def _sequences(options: Options) -> list[list[int]]:
@@ -155,17 +140,17 @@ def _sequences(options: Options) -> list[list[int]]:
     ]
 
 
-def _planning_seconds(choice: Choice, options: Options, window: int | None) -> float:
-    """Measured: from the documents' lengths to rank 0's steps, once for all layers."""
-    seconds = []
-    for lengths in _sequences(options):
-        start = time.perf_counter()
+def _planning_seconds(job: Job, options: Options, model: Model) -> float:
+    """Measured: from the documents' lengths to rank 0's steps, once for each shape of attention."""
+    sequences, start = _sequences(options), time.perf_counter()
+    for lengths in sequences:
         partition = partition_tokens(
-            options.tokens, choice.size, lengths, options.strategy, True, window, choice.head_parallel
+            options.tokens, job.ring_size, lengths, job.strategy, True, model.window, job.head_parallel
         )
-        RingPlan(partition, MaskSpec(True, window), 0, torch.device("cpu"))
-        seconds.append(time.perf_counter() - start)
-    return statistics.fmean(seconds)
+        for shape in model.attention:
+            most_rows = buffers.most_rows(row_numbers(shape, job.head_parallel), 2)
+            RingPlan(partition, MaskSpec(True, shape.window), 0, torch.device("cpu"), most_rows)
+    return (time.perf_counter() - start) / len(sequences)
 
 
 def _factors(number: int, only: int | None) -> list[int]:
@@ -173,8 +158,21 @@ def _factors(number: int, only: int | None) -> list[int]:
 
 
 def _model(options: Options) -> Model:
-    model = LLAMA_3_8B if options.model is None else read_model(options.model)
+    name = options.model
+    model = LLAMA_3_8B if name is None else read_model(name, options.tokens, options.allow_untested)
     return model if options.window is None else model.with_window(options.window)
+
+
+def _most_bytes(memory: Memory) -> float:
+    return float(memory.on_gpu.max())
+
+
+def _memory_summary(memory: Memory, options: Options) -> str:
+    per_node = float(memory.pinned.max()) * min(options.gpus, options.gpus_per_node)
+    return (
+        f"A GPU's peak is {memory.tensors.max() / _GIB:.1f} GiB of tensors, with up to "
+        f"{memory.ring_buffers / _GIB:.1f} in the ring's buffers, and {memory.nccl / _GIB:.1f} GiB of NCCL's."
+    ) + f" A node pins {per_node / _GIB:,.1f} GiB of host memory." * options.offload
 
 
 def _table(*headings: str) -> Table:
@@ -188,11 +186,11 @@ def _choices_table(choices: list[Choice], gib: float) -> Table:
     table = _table(
         "ring", "head_parallel", "step, s", "in attention, s", "tokens/s", "busiest/mean", "GiB", ""
     )
-    for size, head_parallel, rate, seconds, attention, imbalance, memory, _ in choices:
-        cells = f"{seconds:.2f} {attention:.2f} {rate:,.0f} {imbalance:.3f} {memory / _GIB:.1f}"
-        table.add_row(
-            str(size), str(head_parallel), *cells.split(), "too large" if memory > gib * _GIB else ""
-        )
+    for x in choices:
+        ring = f"{x.job.ring_size} {x.job.head_parallel}"
+        figures = f"{x.seconds:.2f} {x.attention_seconds:.2f} {x.rate:,.0f} {x.imbalance:.3f}"
+        verdict = "too large" if x.memory_bytes > gib * _GIB else ""
+        table.add_row(*ring.split(), *figures.split(), f"{x.memory_bytes / _GIB:.1f}", verdict)
     return table
 
 
@@ -200,7 +198,7 @@ def _by_rank(projection: Projection) -> dict[str, list[float]]:
     return {
         "work/mean": projection.work.tolist(),
         "MiB sent a layer": (projection.sent_bytes / 2**20).tolist(),
-        "GiB held": (projection.memory_bytes / _GIB).tolist(),
+        "GiB held": (projection.memory.on_gpu / _GIB).tolist(),
     }
 
 
@@ -228,7 +226,6 @@ def _draw(choice: Choice, path: str) -> None:
         panel.bar(range(len(values)), values)
         panel.set_ylabel(name)
     canvas.supxlabel("rank")
-    canvas.suptitle(
-        f"Projection: ring {choice.size}, head_parallel {choice.head_parallel}, {choice.seconds:.3g} s a step"
-    )
+    ring = f"a ring of {choice.job.ring_size}, head_parallel {choice.job.head_parallel}"
+    canvas.suptitle(f"Projection: {ring}, {choice.seconds:.3g} s a step")
     canvas.savefig(path, dpi=120)

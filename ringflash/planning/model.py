@@ -1,7 +1,7 @@
 """The sizes of a model that its time and memory depend on."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,7 +16,10 @@ class Model(NamedTuple):
     width: int
     weights: int  # all that are trained, with every expert
     active_weights: int  # those that a token is multiplied with
-    largest_unit: int  # the weights of the largest layer, or of the head: ZeRO 3 gathers them at once
+    largest_layer: int  # its weights
+    head_weights: int
+    outer_weights: int  # outside the layers: the embedding, and the head unless they are tied
+    mlp_width: int  # with experts, the sum over those that a token is routed to
     attention: Counter[AttentionShape]  # how many layers have each shape
     recurrences: tuple[Recurrence, ...] = ()
     frozen_weights: int = 0  # of a vision tower
@@ -44,35 +47,48 @@ LLAMA_3_8B = Model(
     width=4096,
     weights=8_030_261_248,
     active_weights=7_504_658_432,
-    largest_unit=128_256 * 4096,
+    largest_layer=218_112_000,
+    head_weights=128_256 * 4096,
+    outer_weights=2 * 128_256 * 4096 + 4096,
+    mlp_width=14_336,
     attention=Counter({AttentionShape(32, 8, 128, 128): 32}),
 )
 
 
-def read_model(name: str) -> Model:
-    """Build the model without memory for its weights, and count its modules."""
-    import transformers
-
+def read_model(name: str, tokens: int, allow_untested: bool = False) -> Model:
+    """Build the model without memory for its weights, refuse it as `train` would, and count its modules."""
+    from ringflash.integrations.hf import families, loading
     from ringflash.integrations.hf.configs import load_config
+    from ringflash.training import context
 
     config = load_config(name)
-    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    context.extend(config, tokens, None)
     with torch.device("meta"):
-        model = auto.from_config(config, trust_remote_code=False).requires_grad_()
+        model = loading.model_class(config).from_config(config, trust_remote_code=False).requires_grad_()
+    families.check(model, allow_untested)
     text, modules = config.get_text_config(), model_shape.text_modules(model)
     trained = sum(x.numel() for x in {x for module in modules for x in module.parameters(recurse=False)})
-    layers = [layer for module in modules if isinstance(module, nn.ModuleList) for layer in module]
+    layers = max((module for module in modules if isinstance(module, nn.ModuleList)), key=_weights)
     return Model(
         text.num_hidden_layers,
         text.hidden_size,
         trained,
         round(dense_flops_per_token(model) / 6),
-        max(_weights(unit) for unit in [*layers, model.get_output_embeddings()]),
+        max(map(_weights, layers)),
+        _weights(model.get_output_embeddings()),
+        trained - _weights(layers),
+        _mlp_width(text),
         Counter(model_shape.attention_shapes(model)),
         tuple(model_shape.recurrences(model)),
         _weights(model) - trained,
     )
+
+
+def _mlp_width(config: Any) -> int:
+    dense = model_shape.first_of(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+    routed = model_shape.experts_per_token(config) or 1
+    expert = model_shape.first_of(config, "moe_intermediate_size")
+    return routed * dense if expert is None else max(dense, routed * expert)
 
 
 def _weights(module: nn.Module) -> int:

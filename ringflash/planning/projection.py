@@ -8,26 +8,12 @@ from torch import Tensor
 
 from ringflash.masks.spec import MaskSpec
 from ringflash.monitor.model_shape import AttentionShape
+from ringflash.planning.job import NODE_CHANNELS, Job, Machines
+from ringflash.planning.memory import Memory, count_memory, recurrent_widening, ring_buffer_bytes, row_numbers
 from ringflash.planning.model import Model
 from ringflash.planning.simulation import Simulation
 from ringflash.ring.partition import Partition, partition_tokens
-from ringflash.ring.ulysses import kv_head_copies
-
-_LOSS_TILE_BYTES = 1 << 30
-_RECURRENT_CHUNK = 64  # A recurrent kernel's backward pass holds the state and its gradient this often.
-
-
-class Machines(NamedTuple):
-    """Rates are per second, for one GPU."""
-
-    gpus: int
-    per_node: int
-    node_bytes: float  # sent to a GPU of the same node
-    network_bytes: float
-    forward_flops: float
-    backward_flops: float
-    dense_flops: float
-    recurrent_flops: float
+from ringflash.ring.plan import buffers
 
 
 class Projection(NamedTuple):
@@ -38,7 +24,7 @@ class Projection(NamedTuple):
     tokens: Tensor
     work: Tensor  # attention's FLOPs, over the mean rank's
     sent_bytes: Tensor  # in the two passes of the mean attention layer
-    memory_bytes: Tensor
+    memory: Memory
 
 
 class _Layer(NamedTuple):
@@ -47,76 +33,67 @@ class _Layer(NamedTuple):
     seconds: float
     flops: Tensor
     sent_bytes: Tensor
-    working_bytes: Tensor
+    buffer_bytes: int
 
 
-def project(
-    model: Model, machines: Machines, documents: list[int], size: int, head_parallel: int, strategy: str
-) -> Projection:
-    """A ring of `size` ranks under ZeRO 3, with checkpointing and tiled MLPs."""
-    partition = partition_tokens(sum(documents), size, documents, strategy, True, model.window, head_parallel)
+def project(model: Model, machines: Machines, job: Job, documents: list[int]) -> Projection:
+    size = job.ring_size
+    partition = partition_tokens(
+        sum(documents), size, documents, job.strategy, True, model.window, job.head_parallel
+    )
     tokens = torch.tensor(partition.counts)
-    layers = [(count, _attention(shape, machines, partition)) for shape, count in model.attention.items()]
+    layers = [
+        (count, _attention(shape, machines, job, partition)) for shape, count in model.attention.items()
+    ]
     attention = sum(count * layer.seconds for count, layer in layers)
     flops = sum((count * layer.flops for count, layer in layers), torch.zeros(size))
     sent = sum((count * layer.sent_bytes for count, layer in layers), torch.zeros(size))
-    working = [layer.working_bytes for _, layer in layers]
     return Projection(
         attention + float(tokens.max()) * _token_seconds(model, machines, size),
         attention,
         tokens,
         flops / flops.mean() if layers else torch.ones(size),
         sent / max(model.attention.total(), 1),
-        _memory(model, machines.gpus, tokens, working),
+        count_memory(model, machines, job, tokens, [layer.buffer_bytes for _, layer in layers]),
     )
 
 
-def _attention(shape: AttentionShape, machines: Machines, partition: Partition) -> _Layer:
+def _attention(shape: AttentionShape, machines: Machines, job: Job, partition: Partition) -> _Layer:
     heads, _, dim, value_dim, window, _ = shape
-    split, tokens = partition.head_parallel, torch.tensor(partition.counts)
-    kv_heads = shape.kv_heads * kv_head_copies(heads, shape.kv_heads, split)
+    split, tokens = job.head_parallel, torch.tensor(partition.counts)
+    numbers = row_numbers(shape, split)
+    most_rows = buffers.most_rows(numbers, 2)
     documents = tuple(shape.chunks(list(partition.document_lengths)))
-    simulation = Simulation(replace(partition, documents=documents), MaskSpec(True, window))
+    simulation = Simulation(replace(partition, documents=documents), MaskSpec(True, window), most_rows)
     forward, backward = (2 * n * heads / split for n in (dim + value_dim, 3 * dim + 2 * value_dim))
-    row_bytes = 2 * (dim + value_dim) * kv_heads / split
-    node = torch.arange(0, len(tokens), split) // machines.per_node
-    row_seconds = row_bytes / torch.where(node == node[:, None], machines.node_bytes, machines.network_bytes)
+    row_seconds = 2 * numbers / _speeds(machines, job)
     # Between a Ulysses group's ranks go q, k, v and the output; then q, k, v, dout and three gradients.
-    traded = tokens * 2 * (heads * (3 * dim + 2 * value_dim) + kv_heads * 3 * (dim + value_dim))
-    traded = traded * (split - 1) / split
+    traded = tokens * 2 * (heads * (3 * dim + 2 * value_dim) + 3 * numbers * split) * (split - 1) / split
+    group_speed = machines.node_bytes if machines.channels(split) == NODE_CHANNELS else machines.network_bytes
     seconds = (
         simulation.forward(forward / machines.forward_flops, row_seconds)
         + simulation.backward(backward / machines.backward_flops, row_seconds)
-        + float(traded.max())
-        / (machines.node_bytes if split <= machines.per_node else machines.network_bytes)
+        + float(traded.max()) / group_speed
     )
-    sent = 2 * (simulation.rows.sum(0) + simulation.rows.sum(1)) * row_bytes  # keys twice, and fp32 sums back
-    keys = (8 + 18 * (partition.size > 1)) * kv_heads * (dim + value_dim)
+    sent = 4 * numbers * (simulation.rows.sum(0) + simulation.rows.sum(1))  # keys twice, and fp32 sums back
+    own = max(partition.owner_counts)
+    rows_in_any_packing = min(max(own, most_rows), partition.tokens - min(partition.owner_counts))
     return _Layer(
         seconds,
         simulation.work.repeat_interleave(split) * (forward + backward),
         sent.repeat_interleave(split) + traded,
-        tokens * (heads * (8 * dim + 4 * value_dim) + keys),
+        ring_buffer_bytes(shape, split, rows_in_any_packing if job.packed else simulation.buffer_rows),
     )
+
+
+def _speeds(machines: Machines, job: Job) -> Tensor:
+    """Bytes a second in the ring's communicator, by (receiver, owner)."""
+    node = torch.arange(0, job.ring_size, job.head_parallel) // machines.per_node
+    within = machines.node_bytes * machines.channels(job.ring_size) / NODE_CHANNELS
+    return torch.where(node == node[:, None], within, machines.network_bytes)
 
 
 def _token_seconds(model: Model, machines: Machines, size: int) -> float:
     """A token's time outside attention. Checkpointing adds a third to it."""
-    recurrent = sum(layer.flops_per_token for layer in model.recurrences) * _widening(size)
+    recurrent = sum(layer.flops_per_token for layer in model.recurrences) * recurrent_widening(size)
     return 4 / 3 * (6 * model.active_weights / machines.dense_flops + recurrent / machines.recurrent_flops)
-
-
-def _widening(size: int) -> int:
-    """In a ring, a recurrence also computes what its unknown first state contributes."""
-    return 2 if size > 1 else 1
-
-
-def _memory(model: Model, gpus: int, tokens: Tensor, attention_bytes: list[Tensor]) -> Tensor:
-    """Weights and optimizer states, what checkpoints keep, and the working memory of the largest layer."""
-    state = max((layer.state for layer in model.recurrences), default=0) * _widening(len(tokens))
-    recurrent = tokens * (24 * model.width * bool(state) + 4 * state // _RECURRENT_CHUNK)
-    working = tokens * 8 * model.width + torch.stack([recurrent, *attention_bytes]).amax(0)
-    outputs = sum(shape.heads * (2 * shape.value_dim + 4) for shape in model.attention.elements())
-    kept = tokens * (2 * model.layers * model.width + outputs)
-    gathered = 8 * model.largest_unit + _LOSS_TILE_BYTES  # with its gradient in two forms
-    return (16 * model.weights + 2 * model.frozen_weights) / gpus + gathered + kept + working

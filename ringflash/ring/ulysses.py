@@ -4,7 +4,6 @@ Before the ring, each rank of a Ulysses group trades all heads of its own tokens
 group's tokens. A group's tokens are split contiguously, so laid end to end they are still ascending.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +15,8 @@ from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams, Backend, InputGradients, Result
 from ringflash.masks.spec import zero_padding
 from ringflash.ring.loop import RingAttention
+from ringflash.ring.plan.buffers import kv_head_copies
 from ringflash.timing import timed
-
-
-def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
-    """How often each KV head is repeated, so that every rank's query heads have their own."""
-    heads_per_kv_head = heads // kv_heads
-    return heads_per_kv_head // math.gcd(heads_per_kv_head, heads // head_parallel)
 
 
 class UlyssesAttention:

@@ -6,7 +6,7 @@ import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from ringflash.ring import Ring
 from ringflash.training.checkpoint.load import Checkpoint, Progress
 from ringflash.training.checkpoint.save import Saver, what_is_left
 from ringflash.training.data.dataset import Dataset
-from ringflash.training.data.packing import Sequence, collate, count_targets, count_tokens
+from ringflash.training.data.packing import Cursor, Sequence, collate, count_targets, count_tokens
 from ringflash.training.engines.base import Engine, MicroBatch
 from ringflash.training.options import Options
 from ringflash.training.stopping import Stop
@@ -24,6 +24,15 @@ from ringflash.training.stopping import Stop
 SAVE_SECONDS = 15 * 60
 
 log = logging.getLogger(__name__)
+
+
+class _Batch(NamedTuple):
+    """One step's data on this rank, and where the data stands after it."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    cursor: Cursor
+    epochs: float
 
 
 @dataclass
@@ -36,6 +45,7 @@ class Loop:
     identity: dict[str, Any]
     window: int | None
     progress: Progress = field(default_factory=Progress)
+    _next_batch: _Batch | None = field(default=None, init=False)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.restore(self.engine, idle_step=lambda: self.engine.step(self._micro_batches([[]]), lr=0.0))
@@ -70,14 +80,14 @@ class Loop:
         """Returns whether the model was updated."""
         settings, step = self.engine.settings, self.progress.step + 1
         torch.manual_seed(hash((settings.seed, step, peers.rank())))  # so that dropout resumes too
-        sequences, lr = self.data.training.take(settings.batch), self.engine.lr_at(step)
-        loss, norm = self.engine.step(self._micro_batches(sequences), lr)
+        batch, lr = self._next_batch or self._take(), self.engine.lr_at(step)
+        self._next_batch = self._take() if step < settings.steps else None  # The ring plans it meanwhile.
+        loss, norm = self.engine.step(batch.micro_batches, lr)
         updated = math.isfinite(norm)
-        self.progress = Progress(step, self.progress.updates + updated, self.data.training.cursor)
+        self.progress = Progress(step, self.progress.updates + updated, batch.cursor)
         if step == settings.steps or step % (self.options.eval_every or math.inf) == 0:
             others = others | self._evaluate(monitor)
-        tokens = count_tokens(self._of_this_ring(sequences))
-        monitor.step(loss, tokens, grad_norm=norm, lr=lr, epochs=self.data.training.epochs, **others)
+        monitor.step(loss, batch.tokens, grad_norm=norm, lr=lr, epochs=batch.epochs, **others)
         return updated
 
     def _save(self, saver: Saver, wait: bool) -> float:
@@ -90,6 +100,12 @@ class Loop:
                 "Step %d: saving in the background, after a pause of %.2f s.", self.progress.step, held_up
             )
         return time.monotonic()
+
+    def _take(self) -> _Batch:
+        stream = self.data.training
+        sequences = stream.take(self.engine.settings.batch)
+        tokens = count_tokens(self._of_this_ring(sequences))
+        return _Batch(self._micro_batches(sequences), tokens, stream.cursor, stream.epochs)
 
     def _skipped(self, in_a_row: int, saver: Saver) -> int:
         log.warning("Step %d is skipped: its loss or gradient is not finite.", self.progress.step)

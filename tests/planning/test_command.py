@@ -1,15 +1,19 @@
 """`ringflash plan`."""
 
+import shlex
 from collections import Counter
 
 import pytest
 import transformers
 
 from ringflash import cli
+from ringflash.cli.options import parse
 from ringflash.integrations.hf.configs import window_of
 from ringflash.monitor.model_shape import AttentionShape
 from ringflash.planning import command
 from ringflash.planning.model import LLAMA_3_8B, read_model
+from ringflash.ring.plan import buffers
+from ringflash.training.options import Options as TrainOptions
 
 
 def test_plan_recommends_a_ring_that_fits_and_draws_it(tmp_path, capsys):
@@ -41,7 +45,7 @@ def test_a_bad_option_is_named(capsys, arguments, message):
 
 def model_of(config, folder):
     config.save_pretrained(folder)
-    return read_model(str(folder))
+    return read_model(str(folder), 4096)
 
 
 def projected(model, **options):
@@ -84,6 +88,64 @@ def test_each_layer_is_projected_with_its_own_mask_and_head_sizes(mask):
     seconds = projected(LLAMA_3_8B._replace(attention=Counter(shapes)), **rates).attention_seconds
     flops = sum(2 * x.pairs(262_144) * x.heads * (4 * x.dim + 3 * x.value_dim) for x in shapes)
     assert seconds == pytest.approx(flops / 8 / 1e12, rel=0.001)
+
+
+def test_plan_prints_a_train_command_that_train_takes(tmp_path, capsys):
+    folder = tmp_path / "my model's $(folder)"
+    transformers.LlamaConfig(num_hidden_layers=2).save_pretrained(folder)
+    flags = "--gpus 4 --ring-size 2 --tokens 2048 --batch 6 --offload"
+    cli.main(["plan", "--model", str(folder), *flags.split()])
+    output = capsys.readouterr().out
+    words = shlex.split(output.splitlines()[-1])
+    given = TrainOptions(**parse(TrainOptions, words[2:], "train"))
+    assert words[:2] == ["ringflash", "train"] and "of host memory" in output
+    assert (given.model, given.ranks, given.ring_size, given.tokens, given.batch) == (
+        str(folder),
+        4,
+        2,
+        2048,
+        6,
+    )
+    assert given.engine == "fsdp" and given.checkpointing and given.tiled_mlp and given.offload
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.GPT2Config(), "only 1,024 positions"),
+        (transformers.FalconConfig(alibi=True, max_position_embeddings=4096), "cannot be computed exactly"),
+    ],
+)
+def test_plan_refuses_the_models_that_train_refuses(tmp_path, config, message):
+    with pytest.raises(ValueError, match=message):
+        model_of(config, tmp_path)
+
+
+def test_a_ring_that_spans_nodes_has_few_channels_also_within_a_node():
+    def choice(gpus_per_node, **options):
+        return projected(
+            LLAMA_3_8B, node_speed=1e-3, network_speed=1e9, gpus_per_node=gpus_per_node, **options
+        )
+
+    one_node, two_nodes = choice(8), choice(4)
+    assert two_nodes.attention_seconds == pytest.approx(
+        8 * choice(4, network_channels=32).attention_seconds, rel=0.01
+    )
+    assert (
+        one_node.memory.nccl == (32 + 7 * 32) * 12 * 2**20
+        and two_nodes.memory.nccl == (32 + 3 * 4) * 12 * 2**20
+    )
+
+
+def test_packed_documents_are_given_the_whole_cap_for_their_buffers():
+    def buffer_bytes(**options):
+        [choice] = command.choices_for(
+            command.Options(tokens=1 << 20, gpus=64, ring_size=64, head_parallel=1, **options)
+        )
+        return choice.memory.ring_buffers
+
+    assert buffer_bytes() == 16384 * buffers.bytes_per_row(2048, 2)
+    assert buffer_bytes(median=64, samples=1) == pytest.approx(buffers.MOST_BYTES, rel=0.001)
 
 
 def test_a_model_without_attention_sends_no_keys():

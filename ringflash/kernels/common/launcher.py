@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 
 from ringflash.kernels.common.target import current_device, interpreting
 
 _MOST_KEPT = 64
+_ROCM = torch.version.hip is not None  # There, a tensor whose storage is under 2 GiB gets 32-bit offsets.
 _PLAIN = frozenset([type(None), bool, int, float])
 
 
@@ -47,7 +49,7 @@ def _cache_key(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if (kind := type(x)) in _PLAIN:
             key += kind, x
         elif isinstance(x, Tensor):
-            key += x.dtype, x.data_ptr() % 16
+            key += x.dtype, x.data_ptr() % 16, _ROCM and x.untyped_storage().nbytes() < 2**31
         elif isinstance(x, tuple):
             key.append(_cache_key(x))
         else:

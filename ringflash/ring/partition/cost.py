@@ -21,9 +21,13 @@ def pairs_by_owner(partition: Partition, mask: MaskSpec) -> list[int]:
 def pairs_between(partition: Partition, mask: MaskSpec) -> Tensor:
     """By (owner of the queries, owner of the keys). It takes time quadratic in a document's chunks."""
     runs, owners, documents = partition.runs()
-    in_same_document = Ranges(*(torch.searchsorted(runs.starts, bound) for bound in documents))
-    a = torch.repeat_interleave(in_same_document.stops - in_same_document.starts)
-    b = in_same_document.numbers()
+    reach = min(mask.window or partition.tokens, partition.tokens)
+    first_seen = torch.maximum(documents.starts, runs.starts - reach + 1)
+    end_seen = runs.stops if mask.causal else torch.minimum(documents.stops, runs.stops + reach - 1)
+    seen = Ranges(
+        torch.searchsorted(runs.stops, first_seen, right=True), torch.searchsorted(runs.starts, end_seen)
+    )
+    a, b = torch.repeat_interleave(seen.stops - seen.starts), seen.numbers()
     queries, keys = (Ranges(runs.starts[i], runs.stops[i]) for i in (a, b))
     pairs = _pairs(queries, keys, mask)
     return owners.new_zeros(partition.size, partition.size).index_put_(
@@ -58,7 +62,7 @@ def _pairs(queries: Ranges, keys: Ranges, mask: MaskSpec) -> Tensor:
 
     span = int(keys.stops.max()) if len(keys.stops) else 0
     reach = min(mask.window or span, span)
-    return at_least(0 if mask.causal else 1 - reach) - at_least(reach)
+    return at_least(0 if mask.causal else 1 - reach) - (at_least(reach) if reach < span else 0)
 
 
 def _triangle(side: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """`PlanCache`: a layout's plans. Only the first call of each kind checks that the ranks agree."""
 
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from ringflash.distributed.consistency import check_agreement
@@ -14,12 +18,15 @@ from ringflash.kernels.contract import AttentionParams
 from ringflash.masks.spans import SpanSet
 from ringflash.masks.spec import MaskSpec
 from ringflash.ring.partition import Partition
+from ringflash.ring.plan import buffers, planner
 from ringflash.ring.plan.ring_plan import RingPlan
 
 T = TypeVar("T")
 _KEPT = 32  # entries for each layout
 _OPTION_NAMES = {"slopes": "alibi_slopes"}
 _checksums: weakref.WeakKeyDictionary[SpanSet, str] = weakref.WeakKeyDictionary()
+_living: weakref.WeakValueDictionary[int, "PlanCache"] = weakref.WeakValueDictionary()  # oldest first
+_numbers = itertools.count()
 
 
 class PlanCache:
@@ -30,6 +37,8 @@ class PlanCache:
         self.positions = partition.positions(comm.rank)  # on the host
         self._calls: OrderedDict[Hashable, tuple[Any, CallSignature]] = OrderedDict()
         self._plans: OrderedDict[Hashable, Any] = OrderedDict()  # calls with one mask share a plan
+        self._number = next(_numbers)
+        _living[self._number] = self
 
     @property
     def used(self) -> bool:
@@ -57,15 +66,39 @@ class PlanCache:
     def _first_call(
         self, mask: MaskSpec, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     ) -> tuple[RingPlan, CallSignature]:
-        comm, partition, (batch, _, heads, _) = self.comm, self.partition, q.shape
+        partition, (batch, _, heads, _) = self.partition, q.shape
         passed = f"{q.shape[1]} query and {k.shape[1]} key tokens"
         signature = self._agreed(_call_signature(mask, q, v, params), {q.shape[1], k.shape[1]}, passed)
         params.check_length(partition.tokens)
         mask.check(batch, partition.tokens, partition.tokens)
         if heads % (size := partition.head_parallel):
             raise ValueError(f"head_parallel={size} cannot split {heads} query heads: it must divide them.")
-        key = (_key(mask), q.device)
-        return _cached(self._plans, key, lambda: RingPlan(partition, mask, comm.rank, q.device)), signature
+        most_rows = _most_rows(q, v, size)
+        plan = self._plan(mask, q.device, most_rows).result()
+        if mask.spans is None and (following := self._following()) is not None:
+            following._plan(mask, q.device, most_rows, ahead=True)
+        return plan, signature
+
+    def _plan(
+        self, mask: MaskSpec, device: torch.device, most_rows: int, ahead: bool = False
+    ) -> Future[RingPlan]:
+        partition, rank = self.partition, self.comm.rank
+        key = (_key(mask), device, min(most_rows, partition.tokens))
+        make = partial(RingPlan, partition, mask, rank, device, most_rows)
+        return _cached(
+            self._plans, key, lambda: planner.plan_for((*self._contents, *key), make, device, ahead)
+        )
+
+    @cached_property
+    def _contents(self) -> tuple[Hashable, ...]:
+        partition = self.partition
+        chunks = checksum(partition.chunks.stops, partition.owners)
+        return chunks, partition.documents, partition.size, partition.head_parallel, self.comm.rank
+
+    def _following(self) -> "PlanCache | None":
+        """The ring's next layout, if one has been made already. It will most likely meet the same masks."""
+        later = (cache for number, cache in list(_living.items()) if number > self._number)
+        return next((cache for cache in later if cache.comm is self.comm and not cache.used), None)
 
     def _agreed(self, call: CallSignature, lengths: set[int], passed: str) -> CallSignature:
         """Check that the ranks make the same call, and that each passes its own number of tokens."""
@@ -83,12 +116,13 @@ class PlanCache:
 
 
 def _cached(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
-    if key not in cache:
-        cache[key] = make()
-        if len(cache) > _KEPT:
-            cache.popitem(last=False)
-    cache.move_to_end(key)
-    return cache[key]
+    return planner.cached(cache, key, make, _KEPT)
+
+
+def _most_rows(q: Tensor, v: Tensor, head_parallel: int) -> int:
+    (batch, _, heads, dim), (_, _, kv_heads, value_dim) = q.shape, v.shape
+    kv_heads = kv_heads * buffers.kv_head_copies(heads, kv_heads, head_parallel) // head_parallel
+    return buffers.most_rows(batch * kv_heads * (dim + value_dim), q.element_size())
 
 
 def _key(mask: MaskSpec) -> tuple[Any, ...]:

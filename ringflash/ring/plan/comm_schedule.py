@@ -4,7 +4,8 @@ Every rank works this out for the whole ring, and so knows what to send without 
 `head_parallel`, read "Ulysses group" for "rank".
 """
 
-import math
+import functools
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -13,13 +14,15 @@ from torch import Tensor
 
 from ringflash.masks.spec import MaskPart
 from ringflash.ring.partition.partition import Partition, Ranges, integers
+from ringflash.ring.plan.steps import Transfers, assign_steps, simulate_pass
 
-MOST_ROWS = 1 << 17  # A step's buffer holds one rank's keys. It may grow to so many rows, to save waiting.
 _ACCEPTED_DELAY = 1.05  # the simulated time of a pass, over the busiest rank's own work
 
 
 class CommSchedule:
     """Given `pairs`, the work by (receiver, owner), it merges steps where ranks would wait for each other.
+
+    A step's buffer holds one rank's keys, and a merged step's up to `most_rows`.
 
     Attributes:
         owned: the positions that each rank holds.
@@ -28,7 +31,9 @@ class CommSchedule:
         steps: how many steps there are after step 0, in which each rank uses its own keys.
     """
 
-    def __init__(self, partition: Partition, parts: Sequence[MaskPart], pairs: Tensor | None = None) -> None:
+    def __init__(
+        self, partition: Partition, parts: Sequence[MaskPart], pairs: Tensor | None = None, most_rows: int = 0
+    ) -> None:
         size = partition.size
         self.owned = [partition.owned_by(rank) for rank in range(size)]
         receivers, seen = _seen_keys(partition, parts)
@@ -36,11 +41,11 @@ class CommSchedule:
         self._first_range = torch.searchsorted(receivers, integers(range(size + 1))).tolist()
         self.rows = receivers.new_zeros(size, size).index_add_(0, receivers, self._needed.diff(dim=1)[:, 0].T)
         self.rows.fill_diagonal_(0)
-        capacity = max(partition.owner_counts)
-        self.step = _assign_steps(self.rows, capacity)
-        while pairs is not None and capacity < MOST_ROWS and self.step.max() > 1 and self._ranks_wait(pairs):
-            capacity = min(2 * capacity, MOST_ROWS)
-            self.step = _assign_steps(self.rows, capacity)
+        least = max(partition.owner_counts)
+        if pairs is None:
+            self.step = assign_steps(self.rows, least)
+        else:
+            self.step = _merged_steps(self.rows, pairs, least, min(most_rows, partition.tokens))
         self.steps = int(self.step.max())
 
     def needed_rows(self, receiver: int, owner: int) -> slice | Tensor:
@@ -51,31 +56,27 @@ class CommSchedule:
             return slice(ranges[0][0], ranges[-1][1])
         return Ranges(*bounds).numbers()
 
-    def rows_for_step(self, step: int) -> Tensor:
-        """(receiver, owner): how many rows are sent for this step."""
-        return torch.where(self.step == step, self.rows, 0).double()
 
-    def work_by_step(self, pairs: Tensor) -> Tensor:
-        """From the work by (receiver, owner) to the work by (step, rank)."""
-        steps = int(self.step.max()) + 1
-        return pairs.new_zeros(len(pairs), steps).scatter_add_(1, self.step, pairs).T.double()
-
-    def _ranks_wait(self, pairs: Tensor) -> bool:
-        steps = [(work, self.rows_for_step(n + 1)) for n, work in enumerate(self.work_by_step(pairs))]
-        return simulate_pass(steps) > _ACCEPTED_DELAY * int(pairs.sum(1).max())
+def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:
+    """From the work and the steps by (receiver, owner), the work by (step, rank)."""
+    return pairs.new_zeros(int(step.max()) + 1, len(pairs)).scatter_add_(0, step.T, pairs.T).double()
 
 
-def simulate_pass(steps: Sequence[tuple[Tensor, Tensor]], row_seconds: Tensor | float = 0.0) -> float:
-    """When the last rank is done, given each step's seconds of compute and the rows that are sent during it.
+def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
+    """The steps for about the smallest buffer, of `least` rows doubled up to `most`, with little waiting."""
+    steps_for = functools.cache(functools.partial(assign_steps, rows))
+    receivers, owners = rows.nonzero().T
 
-    A rank's transfers share its link, and start once it and all its peers have reached the step.
-    """
-    now = torch.zeros_like(steps[0][0])
-    for computing, rows in steps:
-        seconds = rows * row_seconds
-        ready = torch.where((rows + rows.T) > 0, now, now[:, None]).amax(1)
-        now = torch.maximum(now + computing, ready + torch.maximum(seconds.sum(0), seconds.sum(1)))
-    return float(now.max())
+    def is_enough(capacity: int) -> bool:
+        if (step := steps_for(capacity)).max() <= 1:
+            return True
+        instant = Transfers(step[receivers, owners] - 1, receivers, owners, torch.zeros_like(owners))
+        return simulate_pass(work_by_step(pairs, step), instant) <= _ACCEPTED_DELAY * int(pairs.sum(1).max())
+
+    if most <= least or is_enough(least):
+        return steps_for(least)
+    larger = [*(least << n for n in range(1, most.bit_length()) if least << n < most), most]
+    return steps_for(larger[bisect_left(larger, True, hi=len(larger) - 1, key=is_enough)])
 
 
 def _seen_keys(partition: Partition, parts: Sequence[MaskPart]) -> tuple[Tensor, Tensor]:
@@ -103,33 +104,3 @@ def _seen_in_row(partition: Partition, part: MaskPart, row: int) -> tuple[Tensor
     first = first[live[first]]
     chunks = torch.searchsorted(partition.chunks.stops, first, right=True)
     return partition.owners[chunks], lo[first], hi[last]
-
-
-def _assign_steps(rows: Tensor, capacity: int) -> Tensor:
-    """Each transfer's step. Steps are few, and in none does a rank send or receive over `capacity` rows.
-
-    Each rank takes its owners in ring order, spread evenly over the steps, so that ranks which
-    share a document keep pace with each other.
-    """
-    ranks, table = len(rows), rows.tolist()
-    fewest = math.ceil(int(torch.maximum(rows.sum(0), rows.sum(1)).max()) / max(capacity, 1))
-    received, sent = ([[0] * ranks for _ in range(fewest)] for _ in range(2))
-    owners, taken = (rows > 0).sum(1).tolist(), [0] * ranks
-    steps, (receivers, senders) = torch.zeros_like(rows), rows.nonzero().T
-    order = ((receivers - senders) % ranks).argsort(stable=True)
-    receivers, senders, chosen = receivers[order], senders[order], []
-    for receiver, owner in zip(receivers.tolist(), senders.tolist(), strict=True):
-        count, turn = table[receiver][owner], taken[receiver] * fewest // owners[receiver]
-        for later in range(len(sent)):
-            step = (turn + later) % len(sent)
-            if max(received[step][receiver], sent[step][owner]) + count <= capacity:
-                break
-        else:
-            step = len(sent)
-            received.append([0] * ranks)
-            sent.append([0] * ranks)
-        received[step][receiver] += count
-        sent[step][owner] += count
-        taken[receiver] += 1
-        chosen.append(step + 1)
-    return steps.index_put_((receivers, senders), integers(chosen))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringflash.kernels.contract import LARGEST_TILE
-from ringflash.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens
+from ringflash.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens, upload
 from ringflash.ring.partition.cost import pairs_between, sampled_pairs_between
 from ringflash.ring.partition.partition import Partition, integers
 from ringflash.ring.plan.comm_schedule import CommSchedule
@@ -50,12 +50,14 @@ class RingPlan:
         most_sent, most_received: the keys that the buffers must hold.
     """
 
-    def __init__(self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device, most_rows: int = 0
+    ) -> None:
         self.partition, self.rank, self._device = partition, rank, device
         if partition.documents is not None:
             mask = mask._replace(documents=(partition.documents,))
         parts = mask.parts(partition.tokens, partition.tokens)
-        self._schedule = CommSchedule(partition, parts, _work(partition, mask, parts))
+        self._schedule = CommSchedule(partition, parts, _work(partition, mask, parts), most_rows)
         self._owner, self._member = divmod(rank, partition.head_parallel)
         self._own = self._schedule.owned[self._owner].numbers()
         self._parts = [_of_queries(part, self._own) for part in parts]
@@ -87,7 +89,7 @@ class RingPlan:
 
     def _block(self, keys: Tensor) -> Step:
         masks = [part.block(None, keys, self._device) for part in self._parts] if len(keys) else []
-        return Step(keys.to(self._device), masks)
+        return Step(upload(keys, self._device), masks)
 
     def _step(self, number: int) -> Step:
         schedule, us = self._schedule, self._owner
@@ -98,7 +100,7 @@ class RingPlan:
         positions, order, inverse = torch.cat([integers([]), *(keys[peer] for peer in peers)]), None, None
         if (positions[1:] < positions[:-1]).any():
             positions, order = positions.sort()
-            order = order.to(self._device)
+            order = upload(order, self._device)
             inverse = order.argsort()
         sends, receives = self._slices(sent), self._slices({peer: needed[peer] for peer in peers})
         return Step(*self._block(positions)[:2], sends, receives, order, inverse)
@@ -108,7 +110,7 @@ class RingPlan:
         slices, start = [], 0
         for owner, rows in rows_by_owner.items():
             stop = start + (rows.stop - rows.start if isinstance(rows, slice) else len(rows))
-            rows = rows if isinstance(rows, slice) else rows.to(self._device)
+            rows = rows if isinstance(rows, slice) else upload(rows, self._device)
             peer = owner * self.partition.head_parallel + self._member
             slices.append(PeerSlice(peer, slice(start, stop), rows))
             start = stop

@@ -66,6 +66,16 @@ def test_only_a_launch_of_the_same_kind_on_the_same_device_skips_the_search(
     assert launches == [searched[0], ("compiled", (7, 1, 1), {}) if is_same else searched[1], searched[2]]
 
 
+@pytest.mark.parametrize("size", [2**31 - 1, 2**31])
+def test_on_rocm_a_kernel_with_32_bit_offsets_is_reused_only_where_triton_would(monkeypatch, size):
+    from triton.backends.amd.compiler import HIPBackend
+
+    monkeypatch.setattr(launcher, "_ROCM", True)
+    small, view = (torch.empty(n, dtype=torch.uint8, device="meta")[:16] for n in (16, size))
+    is_same = launcher._cache_key((small,)) == launcher._cache_key((view,))
+    assert is_same == HIPBackend.is_within_2gb(view) == (size < 2**31)
+
+
 @triton.jit
 def copy_every(source, target, step, COUNT: tl.constexpr):
     tl.store(target + tl.arange(0, COUNT), tl.load(source + tl.arange(0, COUNT) * step))

@@ -8,6 +8,7 @@ from ringflash.masks.spec import MaskSpec
 from ringflash.planning.documents import log_normal_documents
 from ringflash.planning.simulation import Simulation
 from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan import buffers
 
 MILLION = 1 << 20
 
@@ -24,7 +25,9 @@ def costs(tokens, size, documents, window=None):
     """Busiest work and simulated finish, over the mean work; and bytes, over a ring of whole blocks."""
     partition = partition_tokens(tokens, size, documents, window=window)
     assert max(partition.counts) <= 1.01 * min(partition.counts)
-    simulation = Simulation(partition, MaskSpec(True, window))
+    simulation = Simulation(
+        partition, MaskSpec(True, window), buffers.most_rows(8 * 256, 2)
+    )  # Llama 3's heads
     mean = float(simulation.work.double().mean())
     return (
         float(simulation.work.max()) / mean,

@@ -1,5 +1,8 @@
 """What a plan sends, and what it keeps."""
 
+import threading
+import weakref
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,8 +15,9 @@ from ringflash.planning.documents import log_normal_documents
 from ringflash.ring.loop import RingAttention
 from ringflash.ring.partition import STRATEGIES, partition_tokens
 from ringflash.ring.partition.cost import pairs_between
+from ringflash.ring.plan import buffers, cache, planner
 from ringflash.ring.plan.cache import PlanCache
-from ringflash.ring.plan.comm_schedule import MOST_ROWS, CommSchedule
+from ringflash.ring.plan.comm_schedule import CommSchedule
 from ringflash.ring.plan.ring_plan import RingPlan
 from tests import calls
 from tests.memory.peak import Allocations
@@ -44,25 +48,96 @@ def test_every_token_has_one_owner_and_each_rank_gets_just_the_keys_that_it_sees
 
     unmerged = CommSchedule(partition, MaskSpec(causal, window, (tuple(documents),)).parts(tokens, tokens))
     for step in range(1, unmerged.steps + 1):
-        rows = unmerged.rows_for_step(step)
+        rows = unmerged.rows * (unmerged.step == step)
         assert max(rows.sum(0).max(), rows.sum(1).max()) <= max(partition.counts)
 
 
-def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_a_fixed_buffer():
-    def plan(documents):
-        return RingPlan(partition_tokens(MILLION, 64, documents), MaskSpec(True), 5, torch.device("cpu"))
+def plan_of(plans, kv_heads=8):
+    q, k = (
+        torch.zeros((), dtype=torch.bfloat16).expand(1, len(plans.positions), n, 128) for n in (32, kv_heads)
+    )
+    return plans.get(MaskSpec(causal=True), q, k, k, AttentionParams(1.0))[0]
 
-    classic, merged = plan([MILLION]), plan(log_normal_documents(MILLION, seed=1))
+
+def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_so_many_bytes():
+    def plan(documents, kv_heads):
+        return plan_of(
+            PlanCache(NullCommunicator(64, 5), partition_tokens(MILLION, 64, documents), {}), kv_heads
+        )
+
+    classic, packing = plan([MILLION], 8), log_normal_documents(MILLION, seed=1)
     assert len(classic.steps) == 64 and classic.most_received == MILLION // 64
-    assert len(merged.steps) <= 5 and MILLION // 64 < merged.most_received <= MOST_ROWS
+    narrow, wide = plan(packing, 8), plan(packing, 32)
+    assert len(narrow.steps) <= 5 < len(wide.steps) and narrow.most_received > MILLION // 64
+    for merged, kv_heads in ((narrow, 8), (wide, 32)):
+        rows = max(merged.most_received, merged.most_sent)
+        assert rows * buffers.bytes_per_row(kv_heads * 256, 2) <= buffers.MOST_BYTES
+
+
+class Idle:
+    """Kernels that do nothing."""
+
+    row_stats, rounded, forward, backward = eager.row_stats, eager.rounded, *[lambda *_: None] * 2
+
+
+def test_the_buffers_really_stay_within_their_bytes(monkeypatch):
+    def peak(partition):
+        plans = PlanCache(comm, partition, {})
+        x, params = torch.zeros(1, len(plans.positions), 2, 64, dtype=torch.bfloat16), AttentionParams(1.0)
+        ring = RingAttention(plans.comm, *plans.get(MaskSpec(causal=True), x, x, x, params))
+        for _ in range(2):
+            with Allocations() as allocations:
+                ring.backward(x, x, x, ring.forward(x, x, x, params, Idle), x, None, params, Idle)
+        return allocations.peak
+
+    comm, cap = NullCommunicator(32, 3), 2100 * buffers.bytes_per_row(256, 2)
+    packing = partition_tokens(65536, 32, log_normal_documents(65536, 1, median=512))
+    without_transfers, uncapped = peak(partition_tokens(65536, 32, [2048] * 32, "contiguous")), peak(packing)
+    monkeypatch.setattr(buffers, "MOST_BYTES", cap)
+    assert peak(packing) - without_transfers <= cap < uncapped - without_transfers
+
+
+def test_equal_layouts_share_a_plan_and_others_do_not():
+    def plan(*arguments, rank=1, **options):
+        return plan_of(
+            PlanCache(NullCommunicator(4, rank), partition_tokens(64, 4, *arguments, **options), {})
+        )
+
+    first = plan([40, 24], "zigzag")
+    for other in [
+        lambda: plan([24, 40], "zigzag"),
+        lambda: plan([40, 24], "contiguous"),
+        lambda: plan([40, 24], "zigzag", rank=2),
+        lambda: plan([40, 24], "zigzag", head_parallel=2),
+    ]:
+        assert other() is not first and plan([40, 24], "zigzag") is first
+    kept = weakref.ref(first)
+    del first
+    for length in range(1, 6):
+        plan([length])
+    assert kept() is None
+
+
+def test_only_the_next_layouts_plan_is_made_ahead_and_in_another_thread(monkeypatch):
+    made, comm = [], NullCommunicator(4, 1)
+
+    def noted(partition, *arguments):
+        made.append((partition.tokens, threading.current_thread() is threading.main_thread()))
+        if len(made) == 4:
+            raise MemoryError
+        return RingPlan(partition, *arguments)
+
+    monkeypatch.setattr(cache, "RingPlan", noted)
+    layouts = [PlanCache(comm, partition_tokens(tokens, 4), {}) for tokens in (101, 102, 103, 104)]
+    for plans, begun in zip(layouts, (2, 3, 4, 5), strict=True):
+        assert plan_of(plans).partition.tokens == plans.partition.tokens
+        planner._thread().submit(int).result()
+        assert len(made) == begun
+    assert made == [(101, True), (102, False), (103, False), (104, False), (104, True)]  # after a failure
 
 
 def test_buffers_do_not_grow_with_the_ring():
     """8,192 tokens a rank, with kernels that do nothing. The plan, which all layers share, is made first."""
-
-    class Idle:
-        row_stats, rounded, forward, backward = eager.row_stats, eager.rounded, *[lambda *_: None] * 2
-
     x, params, peaks = torch.zeros(1, 8192, 2, 64), AttentionParams(1.0), []
     for size in (4, 8, 16):
         plans = PlanCache(NullCommunicator(size, 1), partition_tokens(8192 * size, size), {})

@@ -1,0 +1,24 @@
+"""How much memory the ring's buffers take, and how many rows of keys a step may therefore hold."""
+
+import math
+
+MOST_BYTES = 4 << 30  # Buffers hold at least one rank's keys. To save waiting they may grow to this, in all.
+
+
+def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
+    """How often each KV head is repeated, so that every rank's query heads have their own."""
+    heads_per_kv_head = heads // kv_heads
+    return heads_per_kv_head // math.gcd(heads_per_kv_head, heads // head_parallel)
+
+
+def bytes_per_row(numbers: int, itemsize: int) -> int:
+    """The buffers' bytes in backward for each row of a step, if a row's keys and values hold `numbers`.
+
+    Keys and values have a send buffer, two receive buffers and a sorted copy. Their fp32 gradients have the
+    block's sums, a send buffer and a receive buffer.
+    """
+    return numbers * (4 * itemsize + 3 * 4)
+
+
+def most_rows(numbers: int, itemsize: int) -> int:
+    return MOST_BYTES // max(bytes_per_row(numbers, itemsize), 1)
