@@ -37,6 +37,8 @@ COMMANDS = {
     "bench plan": Command("ringflash.bench.plan", "Time the wait for a large ring's plan."),
     "bench train": Command("ringflash.bench.train", "Time a training step."),
     "bench memory": Command("ringflash.bench.memory", "Measure a rank's memory on a ring."),
+    "bench dpo": Command("ringflash.bench.dpo", "Time a DPO step on a long prompt."),
+    "bench grpo": Command("ringflash.bench.grpo", "Time a GRPO update on a long prompt."),
     "bench decode": Command("ringflash.bench.decode", "Time decoding."),
     "bench generate": Command("ringflash.bench.generate", "Time a whole model's generation."),
     "bench accuracy": Command("ringflash.bench.accuracy", "Measure FP8's error on a real model."),
@@ -60,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _remedy(missing: str | None) -> str:
     if missing == "triton":
         return "It comes with torch's builds for GPUs, which this command needs."
+    if missing == "trl":
+        return 'This command needs: pip install "ringflash[trl]"'
     return 'The commands need: pip install "ringflash[train]"'
 
 

@@ -8,6 +8,7 @@ import torch
 from ringflash import cli
 from ringflash.bench import kernels
 from ringflash.bench.cases import Case
+from ringflash.ring.batch import sharding
 from ringflash.training.data.tokenizer import Tokenizer
 from tests import ranks
 from tests.integrations.hf.models import build, config_of
@@ -96,6 +97,25 @@ def test_whole_models_are_timed_beside_stock(tmp_path):
     assert entrants(found) == {"ringflash", "stock, flash"}
     found = figures(tmp_path, "generate", "--model", str(tmp_path), "--cases", "2x40", "--new-tokens", "4")
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "answers"), [("dpo", 2), ("grpo", 8)])
+def test_trainers_compute_the_prompt_once_and_are_timed_beside_stock(tmp_path, monkeypatch, command, answers):
+    config_of(head_dim=64, initializer_range=0.05).save_pretrained(tmp_path)
+    stored, share = [], sharding.share_prompts
+    monkeypatch.setattr(
+        sharding, "share_prompts", lambda x: stored.append(sum(share(x)[0].documents)) or share(x)
+    )
+    sizes = ["--prompt", "100", "--answer", "8", "--steps", "2", "--peers", "flash"]
+    found = figures(tmp_path, command, "--model", str(tmp_path), *sizes)
+    assert entrants(found) == {"ringflash", "stock TRL, flash"}
+    assert len(stored) >= 3 and set(stored) == {99 + answers * 9}
+
+
+def test_a_plans_wait_is_timed_with_and_without_a_step_to_make_it_in(tmp_path):
+    sizes = ["--tokens", "4096", "--ring-size", "8", "--medians", "300", "--steps", "2", "--seconds", "0.01"]
+    assert entrants(figures(tmp_path, "plan", *sizes)) == {"made ahead", "made in the step"}
 
 
 def test_accuracy_is_the_same_from_a_model_and_from_its_saved_tensors(tmp_path):
