@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -26,9 +26,22 @@ from ringflash.ring.recurrence.runs import Runs
 from ringflash.ring.recurrence.stitching import Stitching
 
 Documents = Sequence[int] | Sequence[Sequence[int]] | Tensor
+P = ParamSpec("P")
 
 
-@torch.compiler.disable
+def _never_compiled(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """`torch.compiler.disable`, but without importing the compiler into programs that do not use it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(
+            *args, **kwargs
+        )
+
+    return call
+
+
+@_never_compiled
 def recurrence(
     q: Tensor,
     k: Tensor,
@@ -74,7 +87,7 @@ def recurrence(
     return _by_row(scan_row, [q, k, v, decay.float(), beta], documents, layout)
 
 
-@torch.compiler.disable
+@_never_compiled
 def causal_conv(
     x: Tensor,
     weight: Tensor,

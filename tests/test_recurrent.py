@@ -65,6 +65,13 @@ def test_a_plan_from_inference_mode_serves_training_and_autocast_sets_the_dtype(
     assert out.dtype == torch.bfloat16 and (out - plain).norm() < 0.02 * plain.norm()
 
 
+def test_a_compiled_function_may_call_it():
+    tensors = scan_inputs("gated delta", 37)
+    ours = partial(ringflash.recurrence, documents=[30, 7], backend="eager")
+    compiled = torch.compile(lambda *x: ours(*x) + 0, backend="aot_eager")
+    assert worst_error(results(compiled, tensors), results(ours, tensors)) < 1e-6
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
