@@ -57,6 +57,8 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
         _renumber_tokens(part, ids)
     for part in _parts(settings):
         _connect(part, old_width, _first(text, _WIDTHS)[1])
+    for name in ("_name_or_path", "output_attentions"):  # Transformers 5.17 writes what DBRX cannot read.
+        (settings.get("ffn_config") or {}).pop(name, None)
     return type(config)(**settings)
 
 

@@ -35,6 +35,8 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     core = transformer_in(model)
     if not attention.is_enabled(core):
         raise ValueError("hf.verify needs an enabled model. Call hf.enable(model) first.")
+    if not core.can_generate() and core.base_model is not core:  # A classifier takes no shards.
+        model = core.base_model
     tokens = whole_number("tokens", tokens, least=4)
     vocabulary = core.config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0), device="cpu")

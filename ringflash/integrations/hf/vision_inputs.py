@@ -108,7 +108,8 @@ def sample(backbone: PreTrainedModel, kind: Modality, size: int = 1, frames: int
         shape = [frames, 3, config.image_size, config.image_size]
         if "image_sizes" in taken and hasattr(backbone.config, "spatial_merge_size"):
             inputs["image_sizes"] = torch.tensor([shape[2:]])
-    return inputs | {kind.pixels: torch.rand(shape, generator=torch.Generator().manual_seed(size))}
+    generator = torch.Generator().manual_seed(size)
+    return inputs | {kind.pixels: torch.rand(shape, generator=generator, device="cpu")}
 
 
 def _parameters(backbone: PreTrainedModel, kind: Modality) -> list[str]:

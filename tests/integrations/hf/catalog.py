@@ -89,5 +89,5 @@ UNBUILT = {
     "inkling_mm_model",  # It needs SciPy.
     # Their default configs are incomplete.
     *("apertus1p5", "chameleon", "diffusion_gemma", "emu3", "evolla", "gemma4_assistant", "granite4_vision"),
-    *("musicgen", "musicgen_melody", "vision-encoder-decoder"),
+    *("musicgen", "musicgen_melody", "vision-encoder-decoder", "gemma4_unified_assistant"),
 }

@@ -51,3 +51,7 @@ def test_verify_takes_a_model_that_splits_whole_batches_and_has_a_hook_on_its_he
     model = hf.enable(build("mixtral", output_router_logits=True), ring=ring)
     model.lm_head.register_forward_hook(lambda _, __, logits: logits / 2)
     assert hf.verify(model, ring, tokens=64) < 1e-5
+
+
+def test_verify_takes_a_classifier():
+    assert hf.verify(hf.enable(build(kind="ForSequenceClassification")), ringflash.Ring(), tokens=64) < 1e-5
