@@ -75,7 +75,7 @@ def read_model(name: str, tokens: int, allow_untested: bool = False) -> Model:
         trained,
         round(dense_flops_per_token(model) / 6),
         max(map(_weights, layers)),
-        _weights(model.get_output_embeddings()),
+        text.vocab_size * text.hidden_size,
         trained - _weights(layers),
         _mlp_width(text),
         Counter(model_shape.attention_shapes(model)),
