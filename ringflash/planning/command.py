@@ -171,8 +171,9 @@ def _memory_summary(memory: Memory, options: Options) -> str:
     per_node = float(memory.pinned.max()) * min(options.gpus, options.gpus_per_node)
     return (
         f"A GPU's peak is {memory.tensors.max() / _GIB:.1f} GiB of tensors, with up to "
-        f"{memory.ring_buffers / _GIB:.1f} in the ring's buffers, and {memory.nccl / _GIB:.1f} GiB of NCCL's."
-    ) + f" A node pins {per_node / _GIB:,.1f} GiB of host memory." * options.offload
+        f"{memory.ring_buffers / _GIB:.1f} in the ring's buffers, and {memory.nccl / _GIB:.1f} of NCCL's. "
+        f"A node pins {per_node / _GIB:,.1f} GiB of host memory, to save{' and offload' * options.offload}."
+    )
 
 
 def _table(*headings: str) -> Table:

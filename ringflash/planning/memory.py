@@ -22,7 +22,7 @@ class Memory(NamedTuple):
     tensors: Tensor  # what `train` reports as peak_memory_bytes
     ring_buffers: int  # a part of that
     nccl: int
-    pinned: Tensor  # on the host
+    pinned: Tensor  # on the host: a checkpoint that is being saved, and what is offloaded
 
     @property
     def on_gpu(self) -> Tensor:
@@ -51,7 +51,8 @@ def count_memory(
         gradients + 6 * model.outer_weights + 4 * largest + 0 * tokens,  # reducing the head's gradient
     ]
     peak = always + torch.stack([moment.double() for moment in moments]).amax(0)
-    return Memory(peak, max(buffer_bytes, default=0), _nccl(machines, job), kept * job.offload * 17 / 16)
+    pinned = 12 * weights + kept * job.offload * 17 / 16  # The arena leaves up to a sixteenth unused.
+    return Memory(peak, max(buffer_bytes, default=0), _nccl(machines, job), pinned)
 
 
 def ring_buffer_bytes(shape: AttentionShape, head_parallel: int, rows: int) -> int:

@@ -148,6 +148,13 @@ def test_packed_documents_are_given_the_whole_cap_for_their_buffers():
     assert buffer_bytes(median=64, samples=1) == pytest.approx(buffers.MOST_BYTES, rel=0.001)
 
 
+def test_offloading_moves_what_checkpointing_keeps_to_the_host():
+    kept, offloaded = (projected(LLAMA_3_8B, batch=2, offload=offload).memory for offload in (False, True))
+    each_layer = 32768 * (2 * 4096 + 2 * 4096 + 4 * 32)
+    assert float((kept.tensors - offloaded.tensors)[0]) == pytest.approx(30 * each_layer, rel=0.05)
+    assert 32 * each_layer <= (offloaded.pinned - kept.pinned)[0] <= 1.1 * 32 * each_layer
+
+
 def test_a_model_without_attention_sends_no_keys():
     choice = projected(LLAMA_3_8B._replace(attention=Counter()))
     assert choice.attention_seconds == 0 and not choice.first.sent_bytes.any() and choice.imbalance == 1

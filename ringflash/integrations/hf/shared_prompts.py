@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 import ringflash
 from ringflash.integrations.hf.mask_rules import MaskRule
 from ringflash.integrations.hf.masks import Extent, ModelMask, ShardMask
+from ringflash.integrations.hf.mixers import mixers
 from ringflash.integrations.hf.modules import decoder_of
 from ringflash.ring.batch.packing import IMPLIED
 
@@ -29,8 +30,7 @@ def can_share_prompts(model: PreTrainedModel, arguments: Mapping[str, Any]) -> b
         for name, x in tensors.items()
     )
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    has_convolutions = any(isinstance(module, nn.Conv1d) for module in decoder_of(model).modules())
-    return is_text and kinds <= _ATTENTION and not has_convolutions
+    return is_text and kinds <= _ATTENTION and not mixers(decoder_of(model))
 
 
 class SharedPromptMask(ShardMask):
