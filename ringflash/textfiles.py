@@ -18,7 +18,7 @@ SAMPLE_BYTES = 1 << 20  # The encoding is judged by this much of a file's start.
 
 StrPath = str | os.PathLike[str]
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5")
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
@@ -34,19 +34,13 @@ def cache_folder(name: str) -> Path:
 @contextmanager
 def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
     """The file's text, with "\\n" line ends and no byte-order mark."""
-    import chardet
     from xopen import xopen
 
     # Given a file without a name, xopen goes by its content: browsers unpack a .gz and keep its name.
     with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
         try:
             stream = io.BufferedReader(cast(Any, xopen(raw, "rb", threads=0)), SAMPLE_BYTES)
-            start = stream.peek()
-            known = _UNICODE if start.isascii() else _ENCODINGS  # After ASCII, UTF-8 is what may follow.
-            found = chardet.detect(
-                start, max_bytes=SAMPLE_BYTES, include_encodings=known, no_match_encoding=None
-            )
-            encoding = (found["encoding"] or "utf-8").lower()
+            encoding = _encoding_of(stream.peek())
             if not encoding.startswith("utf"):
                 log.warning("%s is not UTF-8, so it is read as %s. If wrong, convert it.", path, encoding)
             yield io.TextIOWrapper(stream, encoding)
@@ -56,6 +50,15 @@ def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
             raise
         except Exception as error:  # The decompressors' errors share no narrower base.
             raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def _encoding_of(start: bytes) -> str:
+    import chardet
+
+    if start.isascii() and b"\0" not in start:  # chardet would spend 0.4 ms a file on naming its language.
+        return "utf-8"
+    found = chardet.detect(start, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS)
+    return (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")  # its superset
 
 
 def read_text(path: StrPath, limit: int = MAX_SETTINGS_CHARACTERS) -> str:
