@@ -8,6 +8,7 @@ import pytest
 
 from tests import ranks
 from tests.integrations.hf.models import build
+from tests.integrations.trl import jobs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,8 +23,9 @@ def run(blocks, folder):
     names, before = {}, os.getcwd()
     os.chdir(folder)
     try:
-        for block in blocks:
-            exec(block.replace(MODEL, str(folder)), names)
+        with jobs.clean_state():
+            for block in blocks:
+                exec(block.replace(MODEL, str(folder)), names)
     finally:
         os.chdir(before)
 
@@ -31,6 +33,7 @@ def run(blocks, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_turn(page, tmp_path):
     build(device="cpu", vocab_size=256).save_pretrained(tmp_path)
+    jobs.tokenizer().save_pretrained(tmp_path)
     ranks.run(2, run, examples(page), tmp_path)
 
 

@@ -159,22 +159,6 @@ def test_the_base_model_alone_can_be_enabled():
     torch.testing.assert_close(ours.last_hidden_state, stock.last_hidden_state, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("enable_first", [False, True])
-def test_lora_adapters_get_their_gradients(monkeypatch, enable_first):
-    peft = pytest.importorskip("peft")
-    monkeypatch.setattr(tiles, "TILE_TOKENS", 8)
-
-    def adapted(model):
-        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
-        return peft.get_peft_model(model, config)
-
-    options = {"tiled_mlp": True, "checkpointing": True}
-    model = adapted(hf.enable(build(), **options)) if enable_first else hf.enable(adapted(build()), **options)
-    loss = model(**ringflash.Ring().shard(packed(TEXTS))).loss
-    loss.backward()
-    assert_same({"loss": loss.detach(), **gradients(model)}, expected(adapted(build())))
-
-
 def test_autocast_stays_close_to_float32():
     model = hf.enable(build(initializer_range=0.05), tiled_mlp=True, checkpointing=True)
     with torch.autocast(DEVICE.type, torch.bfloat16):

@@ -88,7 +88,10 @@ def save_model(folder, kind, family="llama", **changes):
 @contextmanager
 def clean_state():
     """Ranks live on from one test to the next, and Accelerate keeps its choices in globals."""
-    with patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1", TQDM_DISABLE="1"):
+    with (
+        patch.dict(os.environ, TRL_EXPERIMENTAL_SILENCE="1", TQDM_DISABLE="1"),
+        patch("gc.collect"),
+    ):  # for speed
         try:
             yield
         finally:
