@@ -1,10 +1,12 @@
-"""What the programs for a Transformers model share: their arguments, and a text cut into samples."""
+"""What the programs share: their arguments, and a text cut into samples."""
 
 import argparse
 from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
+
+import ringflash
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -33,3 +35,23 @@ def report(step: int, loss: torch.Tensor) -> None:
     torch.distributed.all_reduce(total)
     if torch.distributed.get_rank() == 0:
         print(f"step {step}: loss {total / torch.distributed.get_world_size():.4f}", flush=True)
+
+
+def trl_arguments(
+    description: str | None, lr: float, tokens: int = 32768, of: str = "row"
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a Transformers model's name or folder")
+    parser.add_argument("records", help="a JSON Lines file in TRL's format")
+    parser.add_argument("--tokens", type=int, default=tokens, help=f"the greatest length of a {of}")
+    parser.add_argument("--lr", type=float, default=lr)
+    parser.add_argument("--ring-size", type=int, help="the ranks that share a batch; by default all")
+    parser.add_argument("--out", default="runs/tuned", help="where the result goes")
+    return parser
+
+
+def trl_settings(args: argparse.Namespace, ring: ringflash.Ring) -> dict[str, object]:
+    """One pass over the records, in bfloat16 on GPUs and in float32 on CPUs."""
+    on_gpu = ring.device.type == "cuda"
+    settings = {"output_dir": args.out, "learning_rate": args.lr, "num_train_epochs": 1, "logging_steps": 1}
+    return settings | {"bf16": on_gpu, "use_cpu": not on_gpu}

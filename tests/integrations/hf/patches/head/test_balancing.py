@@ -1,11 +1,18 @@
 """The experts' balancing loss counts the whole batch, as in stock."""
 
+import copy
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import ringflash
 from ringflash.integrations import hf
+from ringflash.integrations.hf import model_types
 from tests import ranks
+from tests.integrations.hf import catalog
 from tests.integrations.hf.models import (
     assert_same,
     build,
@@ -16,34 +23,37 @@ from tests.integrations.hf.models import (
     padded,
 )
 
-_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager", "output_router_logits": True}
-_STRONG = _EXPERTS | {"router_aux_loss_coef": 0.7}
-MIXTURES = {
-    "gpt_oss": _STRONG,
-    "granitemoe": _STRONG | {"num_local_experts": 4, "logits_scaling": 3.0},
-    "jetmoe": _EXPERTS | {"aux_loss_coef": 0.7, "num_local_experts": 4, "kv_channels": 8},
-    "mixtral": _STRONG,
-    "olmoe": _STRONG | {"num_experts": 4},
-    "qwen3_moe": _STRONG | {"num_experts": 4, "moe_intermediate_size": 8},
-}
+_STRONG = {"output_router_logits": True, "router_aux_loss_coef": 0.7}
 
 
-def compare(family):
+def has_balancing_loss(kind):
+    folder = Path(transformers.models.__file__).parent / model_type_to_module_name(kind)
+    return any("def load_balancing_loss_func" in file.read_text() for file in folder.glob("modeling_*.py"))
+
+
+MIXTURES = [kind for kind in catalog.TYPES if kind in model_types.EXACT and has_balancing_loss(kind)]
+
+
+def compare(kind):
     ring, batch = ringflash.Ring(), on_device(padded(documents(19, 6)))
-    stock = build(family, **MIXTURES[family])
-    want = stock(**batch)
-    want.loss.backward()
+    stock = catalog.build(kind).to(ring.device)
+    ours = copy.deepcopy(stock)
+    want = stock(**batch, output_router_logits=True, use_cache=False)
+    (want.loss + want.aux_loss).backward()  # The usual coefficients would hide it.
     for whole in (False, True):
-        ours = hf.enable(build(family, **MIXTURES[family]), ring=ring if whole else None, allow_untested=True)
-        got = ours(**batch if whole else ring.shard(batch))
-        got.loss.backward()
-        assert_same(mean_gradients(ours), gradients(stock))
+        hf.enable(ours, ring=ring if whole else None).zero_grad()
+        got = ours(**batch if whole else ring.shard(batch), output_router_logits=True)
+        (got.loss + got.aux_loss).backward()
+        found = mean_gradients(ours)  # A vision tower without images gets zeros, and in stock None.
+        assert_same(found, {name: torch.zeros_like(x) for name, x in found.items()} | gradients(stock))
     torch.testing.assert_close((got.loss, got.aux_loss), (want.loss, want.aux_loss))
 
 
-@pytest.mark.parametrize("family", MIXTURES)
-def test_shards_and_whole_batches_have_stocks_balancing_loss(family):
-    ranks.run(2, compare, family)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=() if x in ("jetmoe", "mixtral") else pytest.mark.slow) for x in MIXTURES]
+)
+def test_shards_and_whole_batches_have_stocks_balancing_loss(kind):
+    ranks.run(2, compare, kind)
 
 
 def test_padding_does_not_count_without_a_ring_either():
