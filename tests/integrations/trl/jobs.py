@@ -99,6 +99,21 @@ def clean_state():
             AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def start_deepspeed():
+    """ZeRO 3 counts the ranks as a model loads, and on CPUs Accelerate has not told it of them by then."""
+    import deepspeed
+
+    from ringflash.integrations.deepspeed.internals import avoid_compiling
+
+    if DEVICE.type == "cpu":
+        avoid_compiling({})
+        deepspeed.init_distributed("gloo")
+
+
+def dataset_of(data):
+    return datasets.Dataset.from_dict(data) if isinstance(data, dict) else datasets.load_from_disk(data)
+
+
 def engine_arguments(config, folder, engine, ring_size, **settings):
     """The arguments of a Trainer that takes two steps of SGD under this engine."""
     defaults = {
@@ -116,6 +131,7 @@ def engine_arguments(config, folder, engine, ring_size, **settings):
         "ddp_backend": "gloo" if DEVICE.type == "cpu" and dist.is_initialized() else None,
     }
     if engine == "zero3":
+        start_deepspeed()
         automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
         defaults["deepspeed"] = dict.fromkeys([*automatic, "gradient_clipping"], "auto") | {
             "ringflash": {"ring_size": ring_size},
@@ -150,8 +166,8 @@ def trainer_of(
     return getattr(library, f"{kind}Trainer")(
         prepare(transformers.AutoModelForCausalLM.from_pretrained(model, **loading)) if prepare else model,
         args=args,
-        train_dataset=datasets.Dataset.from_dict(data or data_for(kind)),
-        eval_dataset=held_out and datasets.Dataset.from_dict(held_out),
+        train_dataset=dataset_of(data or data_for(kind)),
+        eval_dataset=held_out and dataset_of(held_out),
         **given,
     )
 

@@ -68,16 +68,14 @@ def test_a_documented_loop_updates_as_one_process_on_two_rings(tmp_path, heading
     )
 
 
-CAPITALS = {
-    "France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Norway": "Oslo", "Egypt": "Cairo",
-    "Cuba": "Havana", "Nepal": "Kathmandu", "Spain": "Madrid", "Ghana": "Accra", "Chile": "Santiago", "Iran": "Tehran",
-}  # fmt: skip
+COUNTRIES = "France Japan Kenya Peru Norway Egypt Cuba Nepal Spain Ghana Chile Iran"
+CAPITALS = "Paris Tokyo Nairobi Lima Oslo Cairo Havana Kathmandu Madrid Accra Santiago Tehran"
 
 
 def tuned_smollm2(folder, kind, metric):
     """The metric on four held-out countries, before and after four steps that teach a style of answer."""
     rows = []
-    for country, city in CAPITALS.items():
+    for country, city in zip(COUNTRIES.split(), CAPITALS.split(), strict=True):
         styled, usual = f"Aye, that be {city}, matey!", f"The capital of {country} is {city}."
         answers = {"completion": styled} if kind == "SFT" else {"chosen": styled, "rejected": usual}
         question = {"prompt": [{"role": "user", "content": f"What is the capital of {country}?"}]}

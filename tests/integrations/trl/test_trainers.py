@@ -82,11 +82,16 @@ def test_the_experts_balancing_loss_is_that_of_one_process(tmp_path, kind):
     "reference", [{"given": LORA}, {"precompute_ref_log_probs": True}], ids=["lora", "precomputed"]
 )
 def test_the_reference_may_be_a_disabled_adapter_or_precomputed(tmp_path, engine, reference):
-    settings = reference | {"held_out": data_for("DPO", 5), "per_device_eval_batch_size": 2}
-    got = ranks.run(
-        4, trained, save_model(tmp_path, "DPO"), "DPO", engine, per_device_train_batch_size=2, **settings
-    )
-    assert_same_run(got[0], trained(tmp_path, "DPO", **FOUR_ROWS, **settings), but=["total_flos"])
+    def settings(run):
+        """Ranks share what is precomputed through a dataset's folder, and the two runs must not."""
+        folders = {"data": tmp_path / run / "data", "held_out": tmp_path / run / "held_out"}
+        for folder, samples in zip(folders.values(), (8, 5), strict=True):
+            jobs.dataset_of(data_for("DPO", samples)).save_to_disk(folder)
+        return reference | folders | {"per_device_eval_batch_size": 2}
+
+    save_model(tmp_path, "DPO")
+    got = ranks.run(4, trained, tmp_path, "DPO", engine, per_device_train_batch_size=2, **settings("ours"))[0]
+    assert_same_run(got, trained(tmp_path, "DPO", **FOUR_ROWS, **settings("stock")), but=["total_flos"])
 
 
 @slow
@@ -100,7 +105,12 @@ def test_a_reward_models_own_metrics_count_each_pair_once(tmp_path):
 
 
 def resumed(folder, kind, engine):
-    settings = {"per_device_train_batch_size": 2, "max_steps": 3}
+    settings = {
+        "per_device_train_batch_size": 2,
+        "max_steps": 3,
+        "optim": "adamw_torch",
+        "learning_rate": 0.01,
+    }
     with clean_state():
         (first := trainer_of(folder, kind, engine, save_strategy="steps", save_steps=1, **settings)).train()
         unbroken = weights(first.model)

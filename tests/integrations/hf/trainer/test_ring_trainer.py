@@ -9,6 +9,7 @@ from ringflash.integrations import hf
 from tests import ranks
 from tests.integrations.hf.models import DEVICE, assert_same, build, documents, padded, stock_loss
 from tests.integrations.test_engines import LR, SMALL_BUCKETS, UNEVEN, assert_follows, change, weights
+from tests.integrations.trl.jobs import start_deepspeed
 
 HELD_OUT = documents(40, 3, 25, 9, 2, seed=1)
 
@@ -53,6 +54,8 @@ def arguments(folder, **changes):
 
 def trainer_of(folder, *, ring_size=2, wrap=list, data=UNEVEN, options=None, **changes):
     ring = None if "deepspeed" in changes else ringflash.Ring(size=ring_size)
+    if "deepspeed" in changes:
+        start_deepspeed()
     build().save_pretrained(saved := folder / "start")
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
