@@ -91,7 +91,7 @@ def test_a_group_of_rewards_may_span_rings(tmp_path):
     "settings",
     [
         {"loss_type": "bnpo", "gradient_accumulation_steps": 2, "num_iterations": 2, "max_steps": 4},
-        {"generation_batch_size": 8, "top_entropy_quantile": 0.5, "scale_rewards": "batch"},
+        {"generation_batch_size": 8, "top_entropy_quantile": 0.2, "scale_rewards": "batch"},
     ],
     ids=["shuffled and reused", "a given generation batch"],
 )
