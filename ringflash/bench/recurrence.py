@@ -1,6 +1,5 @@
 """`ringflash bench recurrence`: a rank's gated delta rule in a ring, beside one kernel call on its tokens."""
 
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ from ringflash.bench import kernels
 from ringflash.bench.cases import Case
 from ringflash.bench.links import NullCommunicator
 from ringflash.bench.report import Figure, ReportOptions, report
-from ringflash.bench.timing import check_seconds, default_device, race
+from ringflash.bench.timing import check_seconds, default_device, gpu_seconds, race
 from ringflash.checks import whole_number
 from ringflash.recurrent import recurrence
 from ringflash.ring import Layout
@@ -22,6 +21,7 @@ from ringflash.ring.partition import Partition, partition_tokens
 from ringflash.ring.recurrence.runs import Runs
 
 CASES = ("256K,heads=32:16", "256K,heads=32:16,documents")
+Times = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,18 @@ def main(options: Options) -> None:
 
 
 def _figures(case: Case, options: Options) -> Iterator[Figure]:
+    """Each time is that of the rank on which stitching costs the most, in proportion."""
     [documents] = case.mask.documents or [(case.tokens,)]
     partition = partition_tokens(case.tokens, options.ring_size, documents, options.strategy)
     ranks = [_time_rank(case, partition, rank, options.seconds) for rank in range(options.ring_size)]
-    worst, _ = max(ranks, key=lambda found: found[0]["stitched"] / found[0]["unsplit"])
-    for name, seconds in worst.items():
-        yield Figure(case.text, name, "ms for both passes, on the rank with the worst ratio", 1000 * seconds)
-        mean = statistics.fmean(times[name] for times, _ in ranks)
-        yield Figure(case.text, name, "ms for both passes, the ranks' mean", 1000 * mean)
+    for metric in ranks[0][0]:
+        worst = max((times[metric] for times, _ in ranks), key=lambda x: x["stitched"] / x["unsplit"])
+        yield from (Figure(case.text, name, metric, 1000 * seconds) for name, seconds in worst.items())
     yield Figure(case.text, "stitched", "most MiB that a rank sends", max(sent for _, sent in ranks) / 2**20)
 
 
-def _time_rank(case: Case, partition: Partition, rank: int, seconds: float) -> tuple[dict[str, float], int]:
-    """Each entrant's seconds, and the bytes that the rank sends in both passes."""
+def _time_rank(case: Case, partition: Partition, rank: int, seconds: float) -> tuple[Times, int]:
+    """The seconds by metric and entrant, and the bytes that the rank sends in both passes."""
     device, comm = default_device(), NullCommunicator(partition.size, rank)
     runs = Runs(comm, partition, device)
     scan = partial(recurrence, normalize=True, backend="fla" if device.type == "cuda" else None)
@@ -76,8 +75,10 @@ def _time_rank(case: Case, partition: Partition, rank: int, seconds: float) -> t
     calls = {name: partial(kernels.both, run, inputs, dout) for name, run in entrants.items()}
     for call in calls.values():
         call()
-    sent = comm.sent_bytes
-    return race(calls, 3, seconds), sent
+    sent, times = comm.sent_bytes, {"ms for both passes, back to back": race(calls, 3, seconds)}
+    if device.type == "cuda":
+        times["ms of the GPU's own time"] = {name: gpu_seconds(call) for name, call in calls.items()}
+    return times, sent
 
 
 def _inputs(case: Case, tokens: int, device: torch.device) -> list[Tensor]:

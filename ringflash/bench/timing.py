@@ -9,6 +9,8 @@ import torch
 
 Run = Callable[[], object]
 
+_HEAD_START_CYCLES = 50_000_000  # about 25 ms
+
 
 def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> dict[str, float]:
     """Each entrant's median seconds a call, over interleaved rounds of about `seconds` each.
@@ -23,6 +25,20 @@ def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> 
             if len(times[name]) == turn:
                 times[name].append(_time(run, math.ceil(seconds / (times[name] or [first[name]])[-1])))
     return {name: statistics.median(seen) for name, seen in times.items()}
+
+
+def gpu_seconds(run: Run, rounds: int = 3) -> float:
+    """The GPU's median time for a call that the host has queued ahead, as it does inside a model's step."""
+    times = []
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return statistics.median(times)
 
 
 def default_device() -> torch.device:
