@@ -24,8 +24,10 @@ def context_of(config: Any) -> int:
 
 
 def head_size(config: Any) -> int:
+    """The largest of the layers' head sizes. Gemma 4 has two."""
     config = config.get_text_config()
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return max(getattr(x, "head_dim", None) or x.hidden_size // x.num_attention_heads for x in layers)
 
 
 def window_of(config: Any) -> int | None:
