@@ -55,7 +55,7 @@ def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
 def _encoding_of(start: bytes) -> str:
     import chardet
 
-    if start.isascii() and b"\0" not in start:  # chardet would spend 0.4 ms a file on naming its language.
+    if start.isascii() and b"\0" not in start:  # chardet would believe a charset named in a scraped page.
         return "utf-8"
     found = chardet.detect(start, max_bytes=SAMPLE_BYTES, include_encodings=_ENCODINGS)
     return (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")  # its superset
