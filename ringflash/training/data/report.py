@@ -11,7 +11,7 @@ import numpy as np
 from ringflash.training.data.cache import Corpus
 from ringflash.training.data.documents import NO_TARGET, Document, is_example
 from ringflash.training.data.files import formats
-from ringflash.training.data.files.sources import Source
+from ringflash.training.data.files.sources import IN_NO_SPLIT, Source
 from ringflash.training.data.packing import shuffled
 from ringflash.training.data.tokenizer import Tokenizer
 
@@ -44,6 +44,9 @@ def log_summary(parts: list[Part], held_out: int, tokens: int) -> None:
         for source in part.sources:
             skipped = "".join(f"; skipped {len(names):,} {why}" for why, names in source.skipped.items())
             log.info("  %s%s.", _origin(source), skipped)
+        if tally := part.corpus.tally:
+            unread = f" Not read: {_listed(tally.unread_fields)}." if tally.unread_fields else ""
+            log.info("  Read: %s.%s", "; ".join(tally.records), printable(unread))
         for warning in _warnings(part, tokens):
             log.warning("%s", warning)
 
@@ -127,6 +130,11 @@ def _warnings(part: Part, tokens: int) -> Iterator[str]:
     for source in part.sources:
         if binary := source.skipped.get("binary"):
             yield f"Skipping {len(binary):,} binary file(s) in {source.name}, such as {binary[0]}."
+        if loose := source.skipped.get(IN_NO_SPLIT):
+            yield (
+                f"Skipping {len(loose):,} file(s) in {source.name} whose names put them in no split, such as "
+                f"{loose[0]}. To read them, name them."
+            )
         prose = [file for file in source.files if file.format == formats.PROSE]
         if prose and len(prose) < len(source.files):
             yield f"{len(prose):,} file(s) beside the records are read as prose, such as {prose[0]}."

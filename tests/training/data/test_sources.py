@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import datasets
 import huggingface_hub
 import pytest
 import zstandard
@@ -176,3 +177,24 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(read, write, asked, name):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         read(name)
     assert not asked
+
+
+def test_what_map_leaves_beside_a_saved_dataset_is_not_data(read, tmp_path):
+    datasets.Dataset.from_list([{"text": "ab"}, {"text": "cd"}]).save_to_disk(folder := tmp_path / "saved")
+    datasets.load_from_disk(folder).map(lambda row: {"text": row["text"].upper()})
+    assert list(folder.glob("cache-*.arrow"))
+    assert read(folder) == ["ab", "cd"]
+
+
+def test_files_that_a_name_leaves_in_no_split_are_warned_of(read, write, caplog):
+    write("data/books.jsonl", [{"text": "ab"}])
+    assert read(write("data/night-train.jsonl", [{"text": "cd"}]).parent) == ["cd"]
+    assert "put them in no split, such as books.jsonl" in caplog.text
+
+
+def test_julia_is_prose_and_spaced_json_is_records(read, write):
+    write("code/README.md", "About")
+    write("code/test/runtests.jl", "using Test")
+    assert read(write("code/main.jl", "f(x) = x").parent) == ["About", "f(x) = x", "using Test"]
+    assert read(write("a.jl", '{"body": "ab"}'), text_column=("body",)) == ["ab"]
+    assert read(write("part-00000", '{ "text": "ab" }\n{ "text": "cd" }')) == ["ab", "cd"]

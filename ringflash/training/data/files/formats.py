@@ -22,6 +22,7 @@ _OUTER_SUFFIXES = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd|\d+))+$")  # Compress
 _TABLE_STARTS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _PLAIN_START = re.compile(rb"(?!BZh)\s*[!-z][\s!-~]{3}")  # Neither compressed nor an object of JSON.
+_OBJECT_START = re.compile(r'\s*\{ *"')
 _START_SIZE = 4096
 
 
@@ -35,7 +36,8 @@ def by_name(name: str) -> str | None:
 
 def of_file(path: Path) -> str | None:
     """None for a binary file that holds no table."""
-    if named := by_name(path.name):
+    named = by_name(path.name)
+    if named and suffix_of(path.name) != ".jl":  # That is also the suffix of Julia's source.
         return named
     start = _first_bytes(path)
     for signature, kind in _TABLE_STARTS.items():
@@ -48,7 +50,9 @@ def of_file(path: Path) -> str | None:
         head = file.read(_START_SIZE)
         if "\0" in head:
             return None
-        if not head.lstrip().startswith('{"'):
+        if named and head.lstrip().startswith("{"):
+            return named
+        if not _OBJECT_START.match(head):
             return PROSE
         first, _, rest = (head + file.readline(MAX_RECORD_CHARACTERS)).lstrip().partition("\n")
         return "json" if _starts_records(first, (rest + file.read(2)).lstrip(), path) else PROSE

@@ -12,13 +12,16 @@ from ringflash import textfiles
 from ringflash.training.data.files import formats
 from ringflash.training.data.files.hub import Repository
 
+IN_NO_SPLIT = "in no split"
+
 _CARD = "README.md"
 _NAME = re.compile(r"(?P<path>.+?)(@(?P<revision>[\w./-]+))?(:(?P<subset>[^:/]+))?", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(
     r"(readme([._-][\w-]+(?=\.md))?|licen[cs]e|citation|changelog|notice|(sha\d*|md5|check)sums?)"
     r"(\.(md|txt|rst|cff))?"
-    r"|(dataset_infos?|dataset_dict|state|config)\.json|_success|_(common_)?metadata",
+    r"|(dataset_infos?|dataset_dict|state|config)\.json|_success|_(common_)?metadata"
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # What `map` and `shuffle` leave beside a saved dataset.
     re.IGNORECASE,
 )
 _EVALUATION_SPLITS = ("validation", "test")
@@ -152,7 +155,8 @@ def _keep_one_split(
     left = set(names) - set(chosen)
     for split, others in found.items():
         source.skip(f"in the split {split}", left & set(others))
-    source.skip("in no split, or another subset", left.difference(*found.values()))
+    source.skip(IN_NO_SPLIT, left.intersection(unassigned).difference(*found.values()))
+    source.skip("outside the subset", left.difference(unassigned, *found.values()))
 
 
 def _is_about_the_data(name: str, dataset: str) -> bool:
