@@ -12,7 +12,7 @@ from ringflash.training.data.records import kinds
 from ringflash.training.data.records.chats import Chat
 from ringflash.training.data.tokenizer import Tokenizer
 
-VERSION = 2  # Raise it with any change that could give other documents: it is part of a cache's name.
+VERSION = 3  # Raise it with any change that could give other documents: it is part of a cache's name.
 
 _MAX_FAULTS_KEPT = 5
 _MAX_FIELDS_KEPT = 50
@@ -76,13 +76,16 @@ class Reading:
         shapes: set[Any] = set()
         for place, row in formats.rows(file.local(), file.format, column):
             try:
-                row = kinds.with_usual_names(self._fields(row, file), column)
+                row = kinds.with_usual_names(self._fields(row, file, column), column)
                 names, content = kinds.content_of(row, column)
+                doubt = kinds.doubt_about(content)
                 if isinstance(content, Chat):
                     content = self.tokenizer.rendered(content, lambda note: _count(tally.notes, note))
             except ValueError as error:
                 self._pass_over(error, _where(file, place), tally)
                 continue
+            if doubt:
+                _count(tally.notes, doubt)
             _count(tally.records, " and ".join(names))
             if len(shapes) < _MAX_FIELDS_KEPT and (shape := (names, *row)) not in shapes:
                 shapes.add(shape)
@@ -90,13 +93,13 @@ class Reading:
                 tally.unread_fields = list(dict.fromkeys(unread))[:_MAX_FIELDS_KEPT]
             yield _Record(file, place, content)
 
-    def _fields(self, row: Any, file: File) -> dict[str, Any]:
+    def _fields(self, row: Any, file: File, column: str | None) -> dict[str, Any]:
         if isinstance(row, BadRecordError):
             raise row
         if not isinstance(row, dict):
             raise BadRecordError(f'a record is an object such as {{"text": "..."}}, and this is {row!r:.40}.')
         if self.ignored_fields and file.format != formats.PROSE:
-            return {name: value for name, value in row.items() if name not in self.ignored_fields}
+            return kinds.without(row, self.ignored_fields, column)
         return row
 
     def _pass_over(self, error: ValueError, where: str, tally: Tally) -> None:

@@ -36,6 +36,10 @@ RECORDS = {
         {"messages": [user("a"), answer("b", weight=0), user("Q"), answer("A", weight=1)]},
         [f"<user>a<end><assistant>b<end>{ANSWERED}"],
     ),
+    "not trainable": (
+        {"messages": [user("a"), answer("b", trainable=False), *CHAT], "label": 0},
+        [f"<user>a<end><assistant>b<end>{ANSWERED}"],
+    ),
     "labels and padding": (
         {"input_ids": IDS, "labels": [-100, -100, 99, 100], "attention_mask": [0, 1, 1, 1]},
         ["b⟦cd⟧"],
@@ -50,6 +54,11 @@ RECORDS = {
     ),
     "position_ids": ({"input_ids": IDS, "position_ids": [0, 1, 0, 1]}, ["⟦ab⟧", "⟦cd⟧"]),
     "seq_lengths": ({"input_ids": IDS, "seq_lengths": [2, 2]}, ["⟦ab⟧", "⟦cd⟧"]),
+    "doc_lens": ({"input_ids": IDS, "doc_lens": [2, 2], "label": 1}, ["⟦ab⟧", "⟦cd⟧"]),
+    "a prompt's length beside its mask": (
+        {"input_ids": IDS, "loss_mask": [0, 0, 1, 1], "prompt_length": 2},
+        ["ab⟦cd⟧"],
+    ),
     "cu_seqlens": ({"input_ids": IDS, "cu_seqlens": [0, 2, 4]}, ["⟦ab⟧", "⟦cd⟧"]),
     "a numbered mask": ({"input_ids": [*IDS, 0], "attention_mask": [1, 1, 2, 2, 0]}, ["⟦ab⟧", "⟦cd⟧"]),
 }
@@ -78,6 +87,27 @@ def test_a_mask_beside_the_column_is_refused_until_it_is_named(marked, write):
     with pytest.raises(ValueError, match=r"loss_mask would decide the loss.*--ignore-fields"):
         marked(file, text_column=("body",))
     assert marked(file, text_column=("body",), ignore_fields=("loss_mask",)) == ["⟦ab⟧"]
+
+
+@pytest.mark.parametrize("stored", [list, json.dumps])
+def test_a_field_is_ignored_in_any_capitals_and_in_messages_too(marked, write, stored):
+    messages = stored([user("Q") | {"mask": 1}, answer("A", weight=0)])
+    file = write("a.jsonl", [{"messages": messages, "Weight": 0.5, "content": "no"}])
+    assert marked(file, ignore_fields=("weight", "mask", "content")) == [ANSWERED]
+
+
+@pytest.mark.parametrize(
+    ("record", "remark"),
+    [
+        ({"question": "Q", "choices": ["a"], "answer": "A"}, "Read: question and answer. Not read: choices."),
+        ({"question": "Q", "answer": ""}, "1 record(s) have an empty answer"),
+        ({"text": json.dumps(CHAT)}, "1 record(s) have a text that looks like messages"),
+    ],
+)
+def test_a_run_says_what_may_not_be_meant(load, write, caplog, record, remark):
+    caplog.set_level("INFO", "ringflash")
+    load(write("a.jsonl", [record]))
+    assert remark in caplog.text
 
 
 def test_without_a_chat_template_alpaca_is_joined_and_a_chat_refused(marked, write, caplog):
@@ -141,6 +171,11 @@ BAD = [
     ({"text": "ab", "completion_mask": [0, 1]}, "would decide the loss"),
     ({"text": "ab", "labels": [-100, 98]}, "labels describes tokens"),
     ({"prompt": "a", "completion": "b", "label": False}, "must not be learnt"),
+    ({"messages": CHAT, "label": False}, "label marks the answer as a bad one"),
+    ({"instruction": "a", "output": "b", "kto_tag": False}, "kto_tag marks the answer as a bad one"),
+    (user("ab"), "it is one message"),
+    ({"input_ids": [1, 2], "label": [-100, 2]}, "label would decide the loss"),
+    ({"input_ids": [1, 2], "prompt_length": 1}, "prompt_length would decide the loss"),
     ({"input_ids": [1, -1]}, "outside the model's vocabulary"),
     ({"input_ids": [1, 2.5]}, "whole numbers"),
     ({"input_ids": [1, 10**21]}, "too large"),

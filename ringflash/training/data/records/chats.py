@@ -20,6 +20,7 @@ Message = dict[str, Any]
 SYSTEM_FIELDS = ("system", "system_prompt")
 _MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 FIELDS = (*SYSTEM_FIELDS, *_MEDIA_FIELDS, "tools", "functions", "documents", "chat_template_kwargs")
+ESSENTIAL_FIELDS = {"role", "content", "from", "value"}  # Of a message.
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -28,7 +29,7 @@ _ROLES = {
     **dict.fromkeys(("function", "observation", "function_response"), "tool"),
 }
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_TARGET_SWITCHES = ("weight", "loss", "loss_mask", "loss_weight", "train", "training")
+_TARGET_SWITCHES = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable")
 
 
 class Chat(NamedTuple):
@@ -60,6 +61,14 @@ def chat(record: dict[str, Any], given: Any, prompt_messages: int = 1) -> Chat:
     result = Chat(system + messages, [False] * len(system) + targets, _variables(record))
     checked_text(json.dumps(result, ensure_ascii=False, default=str), "the chat")
     return result
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def is_empty(answer: Message) -> bool:
+    return not answer["content"].strip() and "tool_calls" not in answer
 
 
 def _message(fields: Any) -> tuple[Message, bool]:

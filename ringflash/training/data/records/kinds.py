@@ -1,6 +1,8 @@
 """Telling what kind of record a row is, and taking its text, chat or token ids out of it."""
 
+import re
 from collections.abc import Callable, Collection
+from itertools import compress
 from typing import Any
 
 from ringflash.ring.batch import IGNORED
@@ -21,6 +23,8 @@ Record = dict[str, Any]
 
 _ALPACA_INPUTS = ("input", "context")
 _CHATS = ("messages", "conversations", "conversation")
+_CHAT_AS_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_VERDICTS = ("label", "kto_tag")
 _WAY_OUT = "Give the tokens as input_ids beside it, or name it in --ignore-fields."
 
 
@@ -55,6 +59,33 @@ def with_usual_names(row: Record, column: str | None) -> Record:
     return {name.lower() if name in changed else name: value for name, value in row.items()}
 
 
+def without(row: Record, ignored: Collection[str], column: str | None) -> Record:
+    """The row without the ignored fields, in any capitals, also where they are its messages'."""
+    names = {name.lower() for name in ignored}
+    row = {name: value for name, value in row.items() if name.lower() not in names}
+    names -= chats.ESSENTIAL_FIELDS
+    for name in row:
+        value = (
+            structured(row[name], name) if name.lower() in _CHATS and column in (None, name) else row[name]
+        )
+        if isinstance(value, list) and all(chats.is_message(item) for item in value):
+            row[name] = [{key: x for key, x in item.items() if key.lower() not in names} for item in value]
+    return row
+
+
+def doubt_about(content: Content) -> str | None:
+    """What is learnt as it stands, and is seldom meant to be."""
+    if isinstance(content, Chat):
+        is_empty = any(map(chats.is_empty, compress(content.messages, content.targets)))
+    elif isinstance(content, Text):
+        if _CHAT_AS_A_STRING.match(content.text):
+            return "a text that looks like messages, and is learnt braces and all. Name its field messages"
+        is_empty = any(start == end for start, end in content.targets or ())
+    else:
+        return None
+    return "an empty answer, which teaches the model to stop at once" if is_empty else None
+
+
 def unread(row: Collection[str], content: tuple[str, ...]) -> list[str]:
     """The fields that have no effect on a row whose content is in the fields `content`."""
     if content in _KINDS and _KINDS[content] is _text:
@@ -66,6 +97,8 @@ def unread(row: Collection[str], content: tuple[str, ...]) -> list[str]:
 
 def _text(record: Record, name: str) -> Text:
     text = checked_text(record[name], name)
+    if name == "content" and "role" in record:
+        raise BadRecordError('it is one message. Give a whole chat in each record, as {"messages": [...]}.')
     if len(record) > 1:
         _refuse_per_token_fields(record)
     return Text(text)
@@ -77,14 +110,14 @@ def _token_ids(record: Record, _: str) -> list[Document]:
 
 def _chat(record: Record, name: str) -> Chat:
     _refuse_per_token_fields(record)
+    _refuse_bad_answer(record)
     return chats.chat(record, structured(record[name], name))
 
 
 def _completion(record: Record, *names: str) -> Text | Chat:
     """Two strings are joined as they are. Lists of messages are a chat."""
     _refuse_per_token_fields(record)
-    if str(record.get("label")).lower() in ("false", "0"):
-        raise BadRecordError("label marks the completion as a bad one, which must not be learnt.")
+    _refuse_bad_answer(record, verdicts=("false", "0"))
     prompt, completion = (record[name] for name in names)
     if isinstance(prompt, list) or isinstance(completion, list):
         before = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
@@ -98,6 +131,7 @@ def _completion(record: Record, *names: str) -> Text | Chat:
 def _instruction(record: Record, instruction: str, answer: str) -> Chat:
     """Alpaca's form and its relatives: a question, perhaps with an input and earlier turns, and an answer."""
     _refuse_per_token_fields(record)
+    _refuse_bad_answer(record)
     parts = [name for name in dict.fromkeys((instruction, *_ALPACA_INPUTS)) if name in record]
     question = "\n\n".join(text for name in parts if (text := checked_text(record[name], name)))
     history = structured(record.get("history"), "history") or []
@@ -119,6 +153,13 @@ def _instruction(record: Record, instruction: str, answer: str) -> Chat:
 
 def _joined(prompt: str, completion: str) -> Text:
     return Text(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+
+
+def _refuse_bad_answer(record: Record, verdicts: tuple[str, ...] = ("false",)) -> None:
+    """Data for KTO holds bad answers too. Outside its usual form, a label of 0 may be a mere class."""
+    for name in _VERDICTS:
+        if str(record.get(name)).lower() in verdicts:
+            raise BadRecordError(f"{name} marks the answer as a bad one, which must not be learnt.")
 
 
 def _refuse_per_token_fields(record: Record) -> None:
@@ -175,4 +216,4 @@ _KINDS: dict[tuple[str, ...], Callable[..., Content]] = {
     ("content",): _text,
 }
 _CONTENT_FIELDS = {name for names in _KINDS for name in names}
-_FIELDS = {*_CONTENT_FIELDS, *_ALPACA_INPUTS, *chats.FIELDS, *pretokenised.FIELDS, "history", "label"}
+_FIELDS = {*_CONTENT_FIELDS, *_ALPACA_INPUTS, *chats.FIELDS, *pretokenised.FIELDS, *_VERDICTS, "history"}

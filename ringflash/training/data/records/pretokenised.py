@@ -1,5 +1,6 @@
 """Records that hold token ids, with the masks and document boundaries that come with them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +21,9 @@ _TARGET_MASKS = (
     "weights",
 )
 _DOCUMENT_NUMBERS = ("attention_mask", "document_ids", "segment_ids", "seq_idx")
-_LENGTHS = ("seq_lengths", "seq_lens")
+_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
 _OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
+_OTHER_TARGETS = re.compile(r"(label|target)_ids|(prompt|completion|response)_len(gth)?s?")
 
 BOUNDARIES = ("position_ids", *_DOCUMENT_NUMBERS[1:], *_LENGTHS, *_OFFSETS)
 FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS, *BOUNDARIES)
@@ -33,6 +35,10 @@ def documents(record: dict[str, Any]) -> list[Document]:
     """The record's documents, without padding. A token is a target if every mask says so."""
     advice = "Give the targets as labels or loss_mask, or name it in --ignore-fields."
     refuse_unused(record, (*FIELDS, "special_tokens_mask"), advice)
+    if record.keys().isdisjoint(("labels", *_TARGET_MASKS)):
+        for name, value in record.items():
+            if _OTHER_TARGETS.fullmatch(name) or (name == "label" and str(value).startswith("[")):
+                raise BadRecordError(f"{name} would decide the loss, and cannot be used here. {advice}")
     ids = _numbers(record, "input_ids")
     if (outside := ids[(ids < 0) | (ids >= NO_TARGET)]).size:
         raise BadRecordError(f"the token {outside[0]} is outside the model's vocabulary.")

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from ringflash.training.data.documents import BadRecordError, Span, Text
-from ringflash.training.data.records.chats import Chat, Message
+from ringflash.training.data.records.chats import Chat, Message, is_empty
 from ringflash.training.data.templates import frames, marks, tags
 from ringflash.training.data.templates.source import with_early_exits, with_fixed_date
 from ringflash.training.data.templates.tags import Part
@@ -156,16 +156,12 @@ def _check_targets(chat: Chat, spans: list[Span], parts: list[Part]) -> set[str]
         if part.kind in _LEFT_OUT and not is_inside:
             if is_target or (part.kind == "tools" and part.end is None):
                 left_out.add(part.kind)
-        elif is_inside != is_target and not (is_target and _is_empty(chat.messages[part.message])):
+        elif is_inside != is_target and not (is_target and is_empty(chat.messages[part.message])):
             raise BadRecordError(
                 f"the chat template's marks {'hold' if is_inside else 'miss'} message {part.message + 1}. "
                 f"{frames.WAY_OUT}"
             )
     return left_out
-
-
-def _is_empty(answer: Message) -> bool:
-    return not answer["content"].strip() and "tool_calls" not in answer
 
 
 def _tidied(spans: list[Span], text: str) -> list[Span]:
