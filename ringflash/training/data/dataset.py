@@ -91,7 +91,7 @@ class _Loader(NamedTuple):
         return Part(reading.sources, self.cache.corpus(reading), share=None if evaluation else 1.0)
 
     def _kept(self, began: dict[str, Any]) -> list[Corpus]:
-        found = [self.cache.find(part.partition("*")[0]) for part in began["data"].split()]
+        found = [self.cache.find(digest) for digest in _corpora_in(began)]
         corpora = [corpus for corpus in found if corpus is not None]
         return corpora if all(peers.gather(len(corpora) == len(found))) else []
 
@@ -109,7 +109,8 @@ def load(
     identity = {"data": _digest(parts), "data_inputs": inputs}
     has_changed = began is not None and began["data"] != identity["data"]
     if began and has_changed:
-        _refuse_or_warn(options, could_be_the_reading=began.get("data_inputs") in (None, inputs))
+        has_its_tokens = _corpora_in(began) == _corpora_in(identity)  # Then only the weights differ.
+        _refuse_or_warn(options, began.get("data_inputs") in (None, inputs) and not has_its_tokens)
 
     shares = _shares(options.data_weights)
     training, held_out = zip(*(split(part.corpus, settings.held_out) for part in parts), strict=True)
@@ -178,6 +179,10 @@ def _digest(parts: list[Part]) -> str:
     if len(parts) == 1:
         return parts[0].corpus.digest
     return " ".join(f"{part.corpus.digest}*{part.share:.9g}" for part in parts)
+
+
+def _corpora_in(identity: dict[str, Any]) -> list[str]:
+    return [part.partition("*")[0] for part in identity["data"].split()]
 
 
 def _refuse_or_warn(options: Options, could_be_the_reading: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from ringflash.training.data.documents import NO_TARGET, BadRecordError, Document, Text, target_count
@@ -74,22 +75,21 @@ class Reading:
 
     def _of_file(self, file: File, column: str | None, tally: Tally) -> Iterator[_Record]:
         shapes: set[Any] = set()
+        note = partial(_count, tally.notes)
         for place, row in formats.rows(file.local(), file.format, column):
             try:
                 row = kinds.with_usual_names(self._fields(row, file, column), column)
-                names, content = kinds.content_of(row, column)
-                doubt = kinds.doubt_about(content)
-                if isinstance(content, Chat):
-                    content = self.tokenizer.rendered(content, lambda note: _count(tally.notes, note))
+                names, given = kinds.content_of(row, column)
+                content = self.tokenizer.rendered(given, note) if isinstance(given, Chat) else given
             except ValueError as error:
                 self._pass_over(error, _where(file, place), tally)
                 continue
-            if doubt:
-                _count(tally.notes, doubt)
+            if doubt := kinds.doubt_about(given):
+                note(doubt)
             _count(tally.records, " and ".join(names))
-            if len(shapes) < _MAX_FIELDS_KEPT and (shape := (names, *row)) not in shapes:
+            if given and len(shapes) < _MAX_FIELDS_KEPT and (shape := (names, *row)) not in shapes:
                 shapes.add(shape)
-                unread = [*tally.unread_fields, *kinds.unread(row, names)]
+                unread = [*tally.unread_fields, *kinds.unread(row, names, given)]
                 tally.unread_fields = list(dict.fromkeys(unread))[:_MAX_FIELDS_KEPT]
             yield _Record(file, place, content)
 

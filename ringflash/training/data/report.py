@@ -11,7 +11,7 @@ import numpy as np
 from ringflash.training.data.cache import Corpus
 from ringflash.training.data.documents import NO_TARGET, Document, is_example
 from ringflash.training.data.files import formats
-from ringflash.training.data.files.sources import IN_NO_SPLIT, Source
+from ringflash.training.data.files.sources import IN_NO_SPLIT, File, Source
 from ringflash.training.data.packing import shuffled
 from ringflash.training.data.tokenizer import Tokenizer
 
@@ -135,6 +135,10 @@ def _warnings(part: Part, tokens: int) -> Iterator[str]:
                 f"Skipping {len(loose):,} file(s) in {source.name} whose names put them in no split, such as "
                 f"{loose[0]}. To read them, name them."
             )
+        if part.share and source.split in ("validation", "test"):
+            yield f"The split {source.split} of {source.name} is trained on."
+        if twice := _in_two_formats(source):
+            yield f"{twice[0]} and {twice[1]} are both read. If they hold the same data, name one."
         prose = [file for file in source.files if file.format == formats.PROSE]
         if prose and len(prose) < len(source.files):
             yield f"{len(prose):,} file(s) beside the records are read as prose, such as {prose[0]}."
@@ -149,6 +153,15 @@ def _warnings(part: Part, tokens: int) -> Iterator[str]:
         yield from (f"{count:,} record(s) have {note}." for note, count in tally.notes.items())
     if (longest := part.corpus.longest_example) > tokens:
         yield f"An example of {longest:,} tokens is cut, so its answer loses its prompt. Raise --tokens."
+
+
+def _in_two_formats(source: Source) -> tuple[File, File] | None:
+    """Datasets are often published as both train.jsonl and train.parquet, or packed and unpacked."""
+    seen: dict[str, File] = {}
+    for file in (file for file in source.files if file.format != formats.PROSE):
+        if (other := seen.setdefault(formats.without_format(str(file)), file)) is not file:
+            return other, file
+    return None
 
 
 def _lengths(corpus: Corpus) -> Iterator[str]:

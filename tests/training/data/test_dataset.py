@@ -85,7 +85,7 @@ def test_other_weights_are_other_data(load, letters):
     began = load(*letters, data_weights=(1, 2)).identity
     assert not load(*letters, data_weights=(2, 4), began=began).has_changed
     for weights in [(2, 1), ()]:
-        with pytest.raises(ValueError, match="data is not what"):
+        with pytest.raises(ValueError, match=r"data is not what the run was trained on\. Resume"):
             load(*letters, data_weights=weights, began=began)
 
 

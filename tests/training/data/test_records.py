@@ -110,6 +110,15 @@ def test_a_run_says_what_may_not_be_meant(load, write, caplog, record, remark):
     assert remark in caplog.text
 
 
+def test_a_field_of_another_kind_of_record_is_listed_as_unread(load, write):
+    def unread(record, **given):
+        return load(write("a.jsonl", [record]), **given).parts[0].corpus.tally.unread_fields
+
+    assert unread({"system": "S", "chat": "ab"}, text_column=("chat",)) == ["system"]
+    assert unread({"system": "S", "input_ids": IDS, "loss_mask": [1] * 4}) == ["system"]
+    assert unread({"system": "S", "messages": CHAT, "labels": ["sums"]}) == ["labels"]
+
+
 def test_without_a_chat_template_alpaca_is_joined_and_a_chat_refused(marked, write, caplog):
     tokenizer = tokenizer_with("")
     assert marked(write("a.jsonl", [{"instruction": "Q", "output": "A"}]), tokenizer=tokenizer) == [

@@ -198,3 +198,12 @@ def test_julia_is_prose_and_spaced_json_is_records(read, write):
     assert read(write("code/main.jl", "f(x) = x").parent) == ["About", "f(x) = x", "using Test"]
     assert read(write("a.jl", '{"body": "ab"}'), text_column=("body",)) == ["ab"]
     assert read(write("part-00000", '{ "text": "ab" }\n{ "text": "cd" }')) == ["ab", "cd"]
+
+
+def test_one_split_in_two_formats_and_training_on_a_test_split_are_warned_of(read, write, caplog):
+    write("shards/a.jsonl.1", [{"text": "ab"}])
+    read(write("shards/a.jsonl.2", [{"text": "cd"}]).parent)
+    assert not caplog.text
+    write("data/test.csv", "text\nab")
+    read(write("data/test.jsonl", [{"text": "ab"}]).parent)
+    assert "test.jsonl are both read" in caplog.text and "The split test of" in caplog.text

@@ -18,7 +18,8 @@ _BY_SUFFIX = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 _TEXT_READERS = {PROSE: text.prose, "json": text.json_records, "csv": text.csv_records}
-_OUTER_SUFFIXES = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd|\d+))+$")  # Compression, and a shard's number.
+_COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_OUTER_SUFFIXES = re.compile(rf"({'|'.join(map(re.escape, _COMPRESSIONS))}|\.\d+)+$")  # Or a shard's number.
 _TABLE_STARTS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _PLAIN_START = re.compile(rb"(?!BZh)\s*[!-z][\s!-~]{3}")  # Neither compressed nor an object of JSON.
@@ -32,6 +33,12 @@ def suffix_of(name: str) -> str:
 
 def by_name(name: str) -> str | None:
     return _BY_SUFFIX.get(suffix_of(name))
+
+
+def without_format(name: str) -> str:
+    while (suffix := Path(name).suffix.lower()) in _BY_SUFFIX or suffix in _COMPRESSIONS:
+        name = name[: -len(suffix)]
+    return name
 
 
 def of_file(path: Path) -> str | None:

@@ -86,13 +86,14 @@ def doubt_about(content: Content) -> str | None:
     return "an empty answer, which teaches the model to stop at once" if is_empty else None
 
 
-def unread(row: Collection[str], content: tuple[str, ...]) -> list[str]:
-    """The fields that have no effect on a row whose content is in the fields `content`."""
-    if content in _KINDS and _KINDS[content] is _text:
-        return [name for name in row if name not in content and name != "weight"]
-    is_instruction = _KINDS.get(content) is _instruction
-    used = {*content, *chats.FIELDS, *pretokenised.FIELDS, *(*_ALPACA_INPUTS, "history") * is_instruction}
-    return [name for name in row if name not in used and not decides_loss(name)]
+def unread(row: Collection[str], names: tuple[str, ...], content: Content) -> list[str]:
+    """The fields that have no effect on a row whose content is in the fields `names`."""
+    used = {*names, "weight"}
+    if isinstance(content, Chat):
+        used.update(chats.FIELDS, (*_ALPACA_INPUTS, "history") * (_KINDS.get(names) is _instruction))
+    elif isinstance(content, list):
+        used.update(pretokenised.FIELDS)
+    return [name for name in row if name not in used]
 
 
 def _text(record: Record, name: str) -> Text:
