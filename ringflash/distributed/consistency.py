@@ -28,7 +28,7 @@ def check_agreement(comm: Communicator, signature: CallSignature, local_error: s
 def in_same_call(
     comm: Communicator, device: torch.device, purpose: str, signature: CallSignature
 ) -> AbstractContextManager[None]:
-    """A block that ends only if the previous rank is in the same call.
+    """A `with` statement that ends only if the previous rank is in the same call.
 
     NCCL's messages have no tags, so ranks in different calls could swap data of equal size unnoticed. Each
     host therefore sends one tagged byte to the next over gloo, and a mismatch ends in a timeout.

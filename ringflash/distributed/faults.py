@@ -65,9 +65,8 @@ class _JobMonitor:
             request, polls = self.peers.request([self._next]), 0
             while not request.answers:
                 yield (polls := polls + 1)
-            if (
-                request.answers[self._next].doing == EXITED
-            ):  # The store's host may leave next, which is no fault.
+            # After a normal exit, the store's host may leave next, which is no fault.
+            if request.answers[self._next].doing == EXITED:
                 yield from itertools.repeat(0)
             del request
             yield from [0] * math.ceil(min(self.timeout / 10, 30) / _POLL_SECONDS)
@@ -89,7 +88,7 @@ def watch_job(timeout: float) -> None:
 
 @contextmanager
 def supervised(end: Callable[[RingFaultError], NoReturn]) -> Iterator[None]:
-    """In this block, call `end`, from any thread, when a rank has failed or is silent for the timeout.
+    """Inside the `with`, call `end`, from any thread, when a rank has failed or is silent for the timeout.
 
     Only the commands use it. A user's program may let some of its ranks leave without a word.
     """

@@ -105,12 +105,12 @@ def _ranks_of(name: str, group: Any) -> tuple[int, ...]:
 def _by_pattern(ring: tuple[int, ...], rank: int, world: int) -> tuple[int, ...] | None:
     """The data-parallel group, if the ring is one dimension of a regular grid of all ranks."""
     first, stride = ring[0], ring[1] - ring[0] if len(ring) > 1 else 1
-    span = stride * len(ring)
+    period = stride * len(ring)  # After so many ranks, the pattern of rings repeats.
     if (
         stride < 0
-        or world % span
-        or first % span >= stride
-        or ring != tuple(range(first, first + span, stride))
+        or world % period
+        or first % period >= stride
+        or ring != tuple(range(first, first + period, stride))
     ):
         return None
-    return tuple(other + rank - first for other in range(world) if other % span < stride)
+    return tuple(other + rank - first for other in range(world) if other % period < stride)

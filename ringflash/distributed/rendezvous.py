@@ -65,8 +65,9 @@ def meet(store: dist.Store, ranks: Sequence[int], rank: int, seconds: float) -> 
     """Wait for all of `ranks`, and return a part of the store that no earlier meeting has used.
 
     torchrun may keep its store when it restarts workers, dead ranks' addresses included, and its count of
-    restarts can differ between nodes. So every process takes a ticket from a counter, and the first rank
-    tells the holder of each new ticket its own, which names the part.
+    restarts can differ between nodes. So every process takes a ticket, a number that no other has had, and
+    the part is named after the first rank's ticket. The first rank writes that number under a key for each
+    other ticket, where the ticket's holder reads it.
     """
     deadline, pause = time.monotonic() + seconds, max(0.01, len(ranks) / 5000)
 

@@ -55,7 +55,7 @@ class Communicator:
     def overlap(
         self, sends: Messages, receives: Messages, tag: MessageTag, within: range | None = None
     ) -> Iterator[None]:
-        """Start the transfers, run the block beside them, and then wait for them."""
+        """Start the transfers, run the body of the `with` beside them, and then wait for them."""
         exchange = self.exchange if within is None else partial(self.exchange_within, within)
         wait = exchange(sends, receives, tag)
         try:
@@ -199,9 +199,8 @@ class _ConnectedCommunicator(Communicator):
                 dist.PrefixStore(f"nccl/{peers}", self._store),
                 self.ranks[peers.start : peers.stop],
             )
-            wait = Wait(
-                self, self._others(peers), MessageTag.of("start NCCL"), on_gpu=True, excused=START_SECONDS
-            )
+            tag = MessageTag.of("start NCCL")
+            wait = Wait(self, self._others(peers), tag, on_gpu=True, paused_seconds=START_SECONDS)
             with self._watchdog.blocking(wait):
                 self._nccl[peers] = NcclChannel(store, ranks, device, self._limit)
             atexit.register(self._watchdog.drain)  # It runs before the channel's own handler, which aborts.

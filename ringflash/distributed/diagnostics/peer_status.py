@@ -140,7 +140,10 @@ class PeerStatus:
                 time.sleep(0.02)
 
     def _poll(self, answered: int) -> int:
-        """Answer if anybody has asked since request number `answered`, and read the answers to our own."""
+        """Publish this rank's status if it is asked for, and read the answers to its own requests.
+
+        `answered` is how many requests the job had made at the last poll. Returns how many it has made now.
+        """
         with self._lock:
             requests = list(self._requests)
         announcement, self._announcement = self._announcement, None

@@ -47,14 +47,14 @@ class Wait:
     reached: bool = True  # False while the stream is still running the work that the transfer overlaps
     markers: tuple[StreamMarker, StreamMarker] | None = None  # set once the stream is told to wait
     began: float | None = None
-    excused: float = 0.0  # the seconds that do not count towards the timeout
+    paused_seconds: float = 0.0  # These do not count towards the timeout.
     request: StatusRequest | None = None
 
     def __str__(self) -> str:
         return f"waiting for {name_ranks(self.peers)} to {self.tag.purpose}"
 
     def restart_clock(self) -> None:
-        self.began, self.excused, self.request = None, 0.0, None
+        self.began, self.paused_seconds, self.request = None, 0.0, None
 
     def stream_has_passed(self) -> bool:
         """Whether the stream is past this wait. The clock restarts when the stream reaches it."""
@@ -83,7 +83,8 @@ class CommWatchdog:
     @contextlib.contextmanager
     def blocking(self, wait: Wait) -> Iterator[None]:
         """Around a call that a lost peer could block or break. It raises RingFaultError in both cases."""
-        call = Wait(wait.comm, wait.peers, wait.tag, wait.on_gpu, excused=wait.excused)  # its own clock
+        # A copy, so that the host's wait is timed apart from the stream's.
+        call = Wait(wait.comm, wait.peers, wait.tag, wait.on_gpu, paused_seconds=wait.paused_seconds)
         self._on_host.append(call)
         try:
             try:
@@ -103,7 +104,7 @@ class CommWatchdog:
             raise wait.comm.fault from None
 
     def follow(self, wait: Wait) -> None:
-        """Watch a GPU transfer from its post on: a stuck one can also hold up the work before its wait."""
+        """Watch a GPU transfer as soon as it is queued: if stuck, it can also stall the work beside it."""
         wait.reached = False
         self._on_stream.append(wait)
 
@@ -146,12 +147,12 @@ class CommWatchdog:
             return self._explain_lost_connection(wait)
         wait.began = wait.began or time.monotonic()
         waited, timeout = time.monotonic() - wait.began, wait.comm.timeout
-        if waited - wait.excused < timeout / 2:
+        if waited - wait.paused_seconds < timeout / 2:
             return None
         wait.request = wait.request or self.peers.request(self.peers.everyone)
-        if _has_excuse(wait, wait.request.answers, waited):
-            wait.excused, wait.request = waited, None
-        elif waited - wait.excused >= timeout:
+        if _clock_is_paused(wait, wait.request.answers, waited):
+            wait.paused_seconds, wait.request = waited, None
+        elif waited - wait.paused_seconds >= timeout:
             return self._fault(wait, f"timed out after {timeout:g} s", wait.request)
         return None
 
@@ -167,7 +168,7 @@ class CommWatchdog:
         return RingFaultError("\n  ".join([f"rank {self._rank} {what} while {wait}.", *lines]))
 
 
-def _has_excuse(wait: Wait, answers: dict[int, Status], waited: float) -> bool:
+def _clock_is_paused(wait: Wait, answers: dict[int, Status], waited: float) -> bool:
     """Whether a rank is compiling, or the peers are alive and this GPU is still at its own work."""
     if waited < COMPILE_SECONDS and any(answer.doing == COMPILING for answer in answers.values()):
         return True
