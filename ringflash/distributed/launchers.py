@@ -71,13 +71,23 @@ def _by_mpirun() -> Launch | None:
 
 def _by_srun() -> Launch | None:
     """A batch script has a task number too, but no step. Under `srun --pty`, one task has a user's shell."""
-    if "SLURM_STEP_NUM_TASKS" not in os.environ or "SLURM_PTY_PORT" in os.environ:
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return None
+    if "SLURM_PTY_PORT" in os.environ and _has_terminal():  # Steps started from that shell inherit the port.
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # "8(x3),4"
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     local_size = dict(enumerate(by_node)).get(_number("SLURM_NODEID", 0), 1)
     rank, size, local_rank = map(_number, ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
     return Launch("srun", rank, size, local_rank, local_size)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _first_node(launch: Launch) -> str:

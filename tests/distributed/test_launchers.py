@@ -53,7 +53,6 @@ def environment(monkeypatch):
         pytest.param(f"{SRUN} PMI_RANK=17 PMI_SIZE=20", ("srun", 17, 20, 1, 4), id="srun --mpi=pmi2"),
         pytest.param(f"{SRUN} RANK=17 WORLD_SIZE=20", ("srun", 17, 20, 1, 4), id="a wrapper sets RANK"),
         pytest.param(SBATCH, None, id="a batch script"),
-        pytest.param(f"{SRUN} SLURM_PTY_PORT=1", None, id="a shell under srun"),
         pytest.param(f"{SRUN} SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0", None, id="a single task"),
     ],
 )
@@ -64,6 +63,14 @@ def test_a_process_finds_its_place_before_and_after_the_export(environment, vari
         launchers.export(launchers.find())
         assert launchers.find() == expected and os.environ["MASTER_ADDR"] == "first"
         assert (os.environ["RANK"], os.environ["LOCAL_RANK"]) == (str(expected[1]), str(expected[3]))
+
+
+def test_a_shell_under_srun_runs_alone_but_a_step_that_it_starts_is_a_job(environment, monkeypatch, tmp_path):
+    environment(f"{SRUN} SLURM_PTY_PORT=1")
+    monkeypatch.setattr(os, "ctermid", lambda: tmp_path / "terminal")
+    assert launchers.find() == ("srun", 17, 20, 1, 4)
+    os.ctermid().touch()
+    assert launchers.find() is None
 
 
 @pytest.mark.parametrize(
