@@ -113,7 +113,8 @@ def train_command(choice: Choice, options: Options) -> str:
     if options.gpus <= options.gpus_per_node:
         launch = f"ringflash train --ranks {options.gpus}"
     else:
-        launch = f"srun --nodes {nodes + bool(left_over)} --ntasks {options.gpus} ringflash train"
+        each = f"--ntasks-per-node {options.gpus_per_node} --gpus-per-node {options.gpus_per_node}"
+        launch = f"srun --nodes {nodes + bool(left_over)} --ntasks {options.gpus} {each} ringflash train"
     job, model = choice.job, shlex.quote(options.model or "meta-llama/Meta-Llama-3-8B")
     switches = " --offload" * job.offload + " --allow-untested" * options.allow_untested
     return (

@@ -90,6 +90,12 @@ def test_each_layer_is_projected_with_its_own_mask_and_head_sizes(mask):
     assert seconds == pytest.approx(flops / 8 / 1e12, rel=0.001)
 
 
+def test_the_command_for_several_nodes_asks_slurm_for_their_gpus(capsys):
+    cli.main(["plan", "--gpus", "8", "--gpus-per-node", "4", "--ring-size", "1", "--tokens", "2048"])
+    command = capsys.readouterr().out.splitlines()[-1]
+    assert command.startswith("srun --nodes 2 --ntasks 8 --ntasks-per-node 4 --gpus-per-node 4 ringflash ")
+
+
 def test_plan_prints_a_train_command_that_train_takes(tmp_path, capsys):
     folder = tmp_path / "my model's $(folder)"
     transformers.LlamaConfig(num_hidden_layers=2).save_pretrained(folder)
