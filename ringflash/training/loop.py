@@ -92,7 +92,7 @@ class Loop:
 
     def _save(self, saver: Saver, wait: bool) -> float:
         """Returns the time at which training can go on."""
-        began = time.monotonic()
+        began, wait = time.monotonic(), wait or not saver.has_room_for_a_copy
         saver.start(self.progress, wait)
         if not wait:
             held_up = time.monotonic() - began

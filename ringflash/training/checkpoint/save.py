@@ -3,13 +3,17 @@
 import json
 import logging
 import shutil
+import socket
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import psutil
 import safetensors
 import torch
 from torch import Tensor
@@ -21,6 +25,7 @@ from ringflash.training.checkpoint.load import FORMAT, INDEX, Progress, finished
 from ringflash.training.engines.base import WEIGHT, Engine
 
 PART_VALUES = 1 << 28  # 1 GiB. Pinned memory comes in powers of two.
+_FREE_SHARE = 0.8  # of a node's free memory, which the copies for a background save may take
 
 Part = dict[str, Tensor]  # one file's entries
 
@@ -50,6 +55,21 @@ class Saver:
     @property
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.files.done()
+
+    @cached_property
+    def has_room_for_a_copy(self) -> bool:
+        """Whether every node can hold its ranks' copies. Asked once, since torch keeps pinned memory."""
+        engine, needed = self._engine, Counter[str]()
+        ours = 4 * (1 + len(engine.moments())) * sum(len(engine.span_to_save(x)) for x in engine.shapes)
+        everyone = peers.gather((socket.gethostname(), ours, psutil.virtual_memory().available))
+        for node, size, _ in everyone:
+            needed[node] += size
+        for node, _, free in everyone:
+            if needed[node] > _FREE_SHARE * free:
+                sizes = f"{needed[node] / 1e9:.3g} GB of host memory on {node}, which has {free / 1e9:.3g}"
+                log.warning("Training waits for each save: in the background, one would take %s.", sizes)
+                return False
+        return True
 
     def start(self, progress: Progress, wait: bool) -> None:
         """With `wait`, also finish. Nothing changes meanwhile, so one file's values are copied at a time."""
@@ -96,7 +116,7 @@ class Saver:
 
 @contextmanager
 def writing(folder: Path, run: Path) -> Iterator[None]:
-    """If the block cannot write, as on a full disk, say which checkpoint the run can resume from."""
+    """If a write fails, as on a full disk, say which checkpoint the run can resume from."""
     try:
         yield
     except (OSError, FloatingPointError, safetensors.SafetensorError) as error:

@@ -3,11 +3,13 @@
 import json
 import shutil
 import threading
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from ringflash.training.checkpoint import pieces
+from ringflash.training.checkpoint import pieces, save
 from ringflash.training.engines.base import Engine
 from tests import ranks
 from tests.training.runs import engine, refusal, saved, settings, train, train_here
@@ -91,3 +93,24 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(tm
     assert named == [[[]] * 4] * 2
     for kind in ("weight", "exp_avg_sq"):
         torch.testing.assert_close(saved(tmp_path / "run", 2, kind), saved(two_steps / "run", 2, kind))
+
+
+def with_free_memory(options, free):
+    """Returns whether each save was waited for."""
+    start, waits = save.Saver.start, []
+
+    def noted(saver, progress, wait):
+        waits.append(wait)
+        start(saver, progress, wait)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+        patch.setattr(save.Saver, "start", noted)
+        train_here(options)
+    return waits
+
+
+@pytest.mark.parametrize(("copies", "waits"), [(0.9, [True, True]), (1.5, [False, True])])
+def test_a_node_without_room_for_its_ranks_copies_waits_for_each_save(tmp_path, two_steps, copies, waits):
+    free = copies * 12 * sum(x.numel() for x in saved(two_steps / "run", 2).values())
+    assert ranks.run(2, with_free_memory, settings(tmp_path, steps=2, save_every=1), free) == [waits] * 2
