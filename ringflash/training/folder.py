@@ -35,6 +35,15 @@ def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
     return folder
 
 
+def check_shared(folder: Path, rank: int) -> None:
+    """Every rank writes its share of a checkpoint there, so the first save would fail."""
+    if not folder.is_dir():
+        raise ValueError(
+            f"rank {rank} does not see the run's folder, {folder.absolute()}. "
+            "Choose an --out that all nodes share."
+        )
+
+
 def check_unfinished(folder: Path) -> None:
     """A run without a checkpoint starts at step 1, and must not replace what a finished run exported."""
     for export in (folder / name for name in _EXPORTS):

@@ -37,6 +37,7 @@ def run(options: Options) -> None:
     with messages.shown(), ExitStack() as held:
         config = model.read_config(options)
         out = peers.on_first(lambda: folder.claim(options.out, options.resume, held))
+        peers.together(lambda: folder.check_shared(out, peers.rank()))
         checkpoint = peers.on_first(lambda: _checkpoint_in(out))
         chosen = _settings(options, config, ring, checkpoint)
         if checkpoint and checkpoint.format == 1 and options.rope_scaling:

@@ -114,3 +114,13 @@ def with_free_memory(options, free):
 def test_a_node_without_room_for_its_ranks_copies_waits_for_each_save(tmp_path, two_steps, copies, waits):
     free = copies * 12 * sum(x.numel() for x in saved(two_steps / "run", 2).values())
     assert ranks.run(2, with_free_memory, settings(tmp_path, steps=2, save_every=1), free) == [waits] * 2
+
+
+def on_disks_of_their_own(options, disks):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(disks[torch.distributed.get_rank()])
+        refusal(options, "rank 1 does not see the run's folder, .*data/run. Choose an --out that all")
+
+
+def test_a_folder_that_a_node_cannot_save_to_is_refused_before_step_1(tmp_path):
+    ranks.run(2, on_disks_of_their_own, settings(tmp_path, out="run"), [tmp_path, tmp_path / "data"])
