@@ -124,3 +124,15 @@ def on_disks_of_their_own(options, disks):
 
 def test_a_folder_that_a_node_cannot_save_to_is_refused_before_step_1(tmp_path):
     ranks.run(2, on_disks_of_their_own, settings(tmp_path, out="run"), [tmp_path, tmp_path / "data"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+def test_a_run_in_bfloat16_resumes_to_the_bit(tmp_path, name):
+    """There, an engine has a rounded copy of each weight, which must follow the one that is restored."""
+    given = engine(name, tmp_path) | {"dtype": "bfloat16", "steps": 4, "save_every": 2}
+    train(2, tmp_path, **given)
+    unbroken = saved(tmp_path / "run", 4)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000004")
+    train(2, tmp_path, **given, resume=True)
+    torch.testing.assert_close(saved(tmp_path / "run", 4), unbroken, rtol=0, atol=0)
