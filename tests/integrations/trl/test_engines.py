@@ -43,14 +43,17 @@ def test_rings_of_two_update_and_log_as_one_process(stock, kind, rings, family, 
     got = ranks.run(2 * rings, trained, folder, kind, engine, **settings_of(kind, rings, 2))[0]
     # Rows are padded to the longest of a ring's batch, and GRPO sorts them into micro-batches within a ring.
     by_batch = ["total_flos", *(["entropy", "kl"] if kind == "GRPO" else [])] if rings > 1 else []
-    assert_same_run(got, want, but=by_batch)
+    by_engine = (
+        ["total_flos"] if engine == "zero3" else []
+    )  # Trainer counts no weights that ZeRO 3 has split.
+    assert_same_run(got, want, but=by_batch + by_engine)
 
 
 @pytest.mark.parametrize(("rings", "family", "engine"), list(cases()))
 def test_packed_documents_update_as_if_each_ran_alone(tmp_path, rings, family, engine):
     """The eight documents fill four rows, and each step sees them all."""
     save_model(tmp_path, "SFT", family)
-    packing = {"packing": True, "max_length": 35, "gradient_accumulation_steps": rings}
+    packing = {"packing": True, "padding_free": True, "max_length": 35, "gradient_accumulation_steps": rings}
     got = ranks.run(
         2 * rings, trained, tmp_path, "SFT", engine, per_device_train_batch_size=4 // rings**2, **packing
     )

@@ -48,6 +48,7 @@ def mean_score(predictions):
 
 
 OPTIONS = {
+    "packed and padded rows": ("SFT", {"packing": True, "max_length": 35}),
     "padding-free": ("SFT", {"padding_free": True, "max_length": None}),
     "assistant-only loss": ("SFT", {"data": CHATS, "assistant_only_loss": True}),
     "dft, counting tokens": ("SFT", {"loss_type": "dft", "include_num_input_tokens_seen": "non_padding"}),
