@@ -58,7 +58,9 @@ def compare(folder, kind):
         assert_same(mean_gradients(model), gradients(stock))
 
 
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=() if x == "lora" else pytest.mark.slow) for x in ADAPTERS]
+)
 def test_adapters_get_stocks_gradients_in_either_order(tmp_path, kind):
     if kind == "qlora":
         pytest.importorskip("bitsandbytes")  # It has no build for some systems.

@@ -109,5 +109,6 @@ def too_few(folder):
         trainer_of(folder, "GRPO", "ddp", per_device_train_batch_size=1)
 
 
+@pytest.mark.slow
 def test_a_batch_that_fills_a_group_only_if_ranks_are_counted_is_refused(tmp_path):
     ranks.run(2, too_few, save_model(tmp_path, "GRPO"))

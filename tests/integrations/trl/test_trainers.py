@@ -105,6 +105,27 @@ def test_a_reward_models_own_metrics_count_each_pair_once(tmp_path):
     assert_same_run(got, trained(tmp_path, "Reward", **FOUR_ROWS, **settings), but=["total_flos"])
 
 
+def streamed(folder, engine, rows):
+    with clean_state():
+        trainer = trainer_of(
+            folder,
+            "SFT",
+            engine,
+            held_out=data_for("SFT", 6),
+            per_device_train_batch_size=rows,
+            per_device_eval_batch_size=2,
+        )
+        trainer.train_dataset = trainer.train_dataset.to_iterable_dataset()
+        trainer.eval_dataset = trainer.eval_dataset.to_iterable_dataset()
+        return jobs.finish(trainer, engine)
+
+
+@slow
+def test_streams_train_and_evaluate_as_in_one_process(tmp_path):
+    got = ranks.run(4, streamed, save_model(tmp_path, "SFT"), "ddp", rows=2)[0]
+    assert_same_run(got, streamed(tmp_path, None, rows=4), but=["total_flos"])
+
+
 def resumed(folder, kind, engine):
     settings = {
         "per_device_train_batch_size": 2,
@@ -164,10 +185,17 @@ def with_images(kind):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 def test_images_train_as_in_one_process(tmp_path, kind):
     save_llava(tmp_path)
     settings = {"data": with_images(kind), "per_device_train_batch_size": 2}
+    if kind == "GRPO":  # The likeliest tokens are the same in both runs, and their entropy has a gradient.
+        settings |= {
+            "given": {"rollout_func": None},
+            "top_k": 1,
+            "max_completion_length": 4,
+            "entropy_coef": 0.5,
+        }
     got = ranks.run(2, trained, tmp_path, kind, "ddp", **settings)[0]
     assert any(x.any() for name, x in got.update.items() if "vision_tower" in name)
     assert_same_run(got, trained(tmp_path, kind, **settings))
@@ -224,6 +252,7 @@ def call_between_steps(folder):
             return trainer.model(input_ids=documents(5)[0][None].to(models.DEVICE)).logits.shape
 
 
+@slow
 def test_outside_a_step_the_model_is_local(tmp_path):
     assert ranks.run(2, call_between_steps, save_model(tmp_path, "SFT"))[0] == (1, 5, models.VOCABULARY)
 

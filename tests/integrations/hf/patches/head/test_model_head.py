@@ -256,7 +256,10 @@ def trained(kind, change, whole):
     assert_same(got, want, 1e-3)
 
 
-@pytest.mark.parametrize(("change", "whole"), [(halved_by_hook, True), (lora, False), (saved_copy, True)])
+@pytest.mark.parametrize(
+    ("change", "whole"),
+    [(lora, False), *(pytest.param(x, True, marks=pytest.mark.slow) for x in (halved_by_hook, saved_copy))],
+)
 @pytest.mark.parametrize("kind", ["ddp", "zero3", "fsdp", "fsdp, each module"])
 def test_engines_update_as_one_process_when_ranks_differ_in_tiles_or_have_none(kind, change, whole):
     ranks.run(4, trained, kind, change, whole)
