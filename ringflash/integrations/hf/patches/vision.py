@@ -73,10 +73,15 @@ def run_backbone(
                 zeros.append(_zero_from_tower(backbone, kind, split.layout.ring))
         for kind, result in results.items():
             stack.enter_context(replaced_method(backbone, kind.method, partial(_constant, result)))
-        outputs = stock(**shard, **unsplit)
-    if zeros:
-        outputs.last_hidden_state = outputs.last_hidden_state + sum(zeros)
-    return outputs
+        if zeros:
+            hook, decoder = partial(_add_to_embeddings, zeros), decoder_of(backbone)
+            stack.enter_context(decoder.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+        return stock(**shard, **unsplit)
+
+
+def _add_to_embeddings(zeros: list[Tensor], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The zeros enter where features would, so backward passes the same layers, even frozen ones."""
+    return args, kwargs | {"inputs_embeds": kwargs["inputs_embeds"] + sum(zeros)}
 
 
 def _constant(result: Any, *_: Any, **__: Any) -> Any:

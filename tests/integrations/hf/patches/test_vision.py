@@ -67,12 +67,31 @@ def test_a_frozen_tower_does_not_run_on_text():
     assert ranks.run(3, encoded_patches, media.TEXT) == [[]] * 3
 
 
+def weights_without_gradient(kind):
+    model = on_ring(catalog.build(kind))
+    model.get_decoder().requires_grad_(False)
+    gradients = []
+    for plan in (media.MIXED, media.TEXT):
+        model.zero_grad()
+        outputs = model(**media.padded(media.documents(model, plan)), output_hidden_states=True)
+        outputs.hidden_states[-1].sum().backward()
+        gradients.append({name for name, x in model.named_parameters() if x.grad is None})
+    return gradients
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loss_on_the_hidden_states_reaches_the_same_weights_with_and_without_images(kind):
+    for with_images, without in ranks.run(3, weights_without_gradient, kind):
+        assert with_images == without
+
+
 # Each step's documents for two rings. Each ring meets a step in which only the other has images.
 STEPS = [(media.MIXED, media.TEXT), (media.TEXT, media.ONE_IMAGE), (media.TEXT, media.TEXT)]
 
 
 def with_frozen_parts(model, frozen):
-    model.model.visual.requires_grad_(not frozen)
+    model.model.visual.requires_grad_(frozen != "tower")
+    model.model.language_model.requires_grad_(frozen != "decoder")
     return model
 
 
@@ -102,7 +121,9 @@ def update(engine_kind, frozen):
         models.assert_same(got, want, 1e-3)
 
 
-@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "frozen", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("tower", "decoder"))]
+)
 @pytest.mark.parametrize(
     "engine", ["ddp", *(pytest.param(x, marks=pytest.mark.slow) for x in ("zero2", "zero3", "fsdp"))]
 )
