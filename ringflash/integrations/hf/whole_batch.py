@@ -134,8 +134,6 @@ def _positions(model: PreTrainedModel, arguments: Mapping[str, Any], shape: torc
             )
     if positions is not None:
         return positions
-    if implied := [name for name in IMPLIED if arguments.get(name) is not None]:
-        raise ValueError(f"{implied[0]} is not read. Pass position_ids that restart in each document.")
     if isinstance(mask, Tensor) and mask.ndim == 2 and families.counts_positions_from_mask(model.config):
         return mask.long().cumsum(1) - 1
     return torch.arange(shape[1], device="cpu")[None]

@@ -18,7 +18,7 @@ from ringflash.integrations.hf.modules import by_name, decoder_of, override, tra
 from ringflash.integrations.hf.patches import attention, vision
 from ringflash.integrations.hf.whole_batch import LABELS, BatchSplit, warn_of_unused
 from ringflash.ring import Ring
-from ringflash.ring.batch.packing import IGNORED, pack
+from ringflash.ring.batch.packing import IGNORED, IMPLIED, pack
 from ringflash.ring.batch.sharding import BatchLayout
 
 Forward = Callable[..., Any]
@@ -178,10 +178,13 @@ def _keeping_shard(
 
 def _backbone_forward(backbone: PreTrainedModel, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     arguments = with_layout_as_mask(backbone, by_name(stock, args, kwargs))
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    implied = [name for name in IMPLIED if arguments.get(name) is not None]
+    if implied and positions is None and attention.is_enabled(backbone):
+        raise ValueError(f"{implied[0]} is not read. Pass position_ids that restart in each document.")
     if is_whole(backbone, arguments):
         return _split_forward(backbone, stock, arguments)
     vision.check_taken(backbone, arguments)
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     may_be_packed = positions is not None and internals.cache_in(arguments) is None
     if may_be_packed and attention.is_enabled(backbone) and (mask is None or getattr(mask, "ndim", 0) == 2):
         # Some multimodal backbones make the layers' masks themselves, before the decoder is called.

@@ -41,8 +41,6 @@ def _mask(decoder: PreTrainedModel, arguments: dict[str, Any]) -> Any:
             f"attention_mask has shape {tuple(mask.shape)}, but must be (batch, tokens). "
             "To pack documents, pass position_ids that restart in each."
         )
-    if positions is None and arguments.get("cu_seq_lens_q") is not None:
-        raise ValueError("cu_seq_lens_q is not read. Pass position_ids that restart in each document.")
     if positions is None and (mask is not None or families.counts_positions_from_mask(decoder.config)):
         return mask  # Some models count positions from it, and make one up to do so if it is None.
     return BatchMask(mask, positions)

@@ -70,9 +70,7 @@ def _where(arguments: dict[str, Any]) -> Options:
     mask = arguments.get("attention_mask")
     if shard := shard_mask_in(mask):
         return {"layout": shard.layout}
-    if (positions := arguments.get("position_ids")) is None and arguments.get("seq_idx") is not None:
-        raise ValueError("seq_idx is not read. Pass position_ids that restart in each document.")
-    documents = BatchMask(padding_in(mask), positions).documents()
+    documents = BatchMask(padding_in(mask), arguments.get("position_ids")).documents()
     return {} if documents is None else {"documents": documents}
 
 

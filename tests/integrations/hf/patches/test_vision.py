@@ -151,3 +151,12 @@ def test_images_are_refused_where_they_would_be_dropped_or_misplaced():
         model(**shard, pixel_values=batch["pixel_values"])
     with pytest.raises(ValueError, match="LlamaModel takes only text"):
         hf.enable(catalog.build("llama"))(**batch)
+
+
+@pytest.mark.parametrize("enable", [hf.enable, on_ring])
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
+def test_documents_that_no_positions_mark_are_refused_with_images_too(enable, name):
+    model = enable(catalog.build("qwen3_vl"))
+    batch = media.packed(model, media.documents(model, media.MIXED)) | {"position_ids": None}
+    with pytest.raises(ValueError, match=f"{name} is not read"):
+        model(**batch, **{name: torch.tensor([0, 9])})
