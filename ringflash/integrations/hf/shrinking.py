@@ -77,6 +77,10 @@ def random_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> P
                 x.normal_(std=(x.shape[-1] if x.ndim == 3 else x[0].numel()) ** -0.5)
             else:
                 x += 0.1 * torch.randn_like(x)
+    for module in model.modules():
+        # Gemma 4 leaves the scores' scale to this weight. Near 1, it makes softmax amplify rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.detach().mul_(module.head_dim**-0.5)
     return model
 
 

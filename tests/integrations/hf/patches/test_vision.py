@@ -160,3 +160,12 @@ def test_documents_that_no_positions_mark_are_refused_with_images_too(enable, na
     batch = media.packed(model, media.documents(model, media.MIXED)) | {"position_ids": None}
     with pytest.raises(ValueError, match=f"{name} is not read"):
         model(**batch, **{name: torch.tensor([0, 9])})
+
+
+def test_the_tiny_gemma4_does_not_amplify_rounding():
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        model = catalog.build("gemma4").to(dtype)
+        media.stock_loss(model, media.documents(model, media.MIXED)).backward()
+        found.append(models.gradients(model))
+    models.assert_same(*found, 2e-5)
