@@ -55,6 +55,8 @@ def _own_flops(module: nn.Module, routed: int | None) -> int:
         shape = getattr(weight, "ds_shape", weight.shape)  # ZeRO 3 leaves the weight itself empty.
         if isinstance(module, nn.Linear) and name == "weight":  # A quantized weight is packed.
             shape = (module.out_features, module.in_features)
+        elif stacked := getattr(module, "moe_num_experts", None):  # DBRX lays its experts end to end.
+            shape = (stacked, shape[0] // stacked, *shape[1:])
         if len(shape) == 3 and not isinstance(module, nn.Conv1d):  # a stack of experts
             shape = (routed or shape[0], *shape[1:])
         if len(shape) > 1 and not name.endswith("bias"):

@@ -100,7 +100,8 @@ def recurrences(model: nn.Module) -> list[Recurrence]:
 
 
 def experts_per_token(config: Any) -> int | None:
-    return first_of(config, "num_experts_per_tok", "top_k_experts", "num_experts_per_token")
+    names = "num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_top_k"
+    return first_of(config, *names) or first_of(getattr(config, "ffn_config", None), *names)
 
 
 def first_of(owner: Any, *names: str) -> int | None:

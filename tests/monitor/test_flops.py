@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ringflash.monitor import flops, model_shape
 from ringflash.monitor.model_shape import AttentionShape, Recurrence
 from ringflash.monitor.timeline import Timeline
+from tests.integrations.hf import catalog
 from tests.integrations.hf.models import WINDOW, build, config_of
 
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
@@ -46,6 +47,16 @@ def test_only_the_weights_that_a_text_token_meets_are_counted(family, changes):
     counts = counter.get_flop_counts()["Global"]
     with_weights = counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
     assert flops.linear_flops_per_token(nn.Sequential(model)) == 3 * with_weights / tokens
+
+
+@pytest.mark.parametrize("kind", ["aria_text", "dbrx", "ernie4_5_moe", "hunyuan_v1_moe", "jetmoe"])
+def test_the_routed_experts_are_found_whatever_the_config_calls_them(kind):
+    model = catalog.build(kind).cpu()
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=torch.arange(1, 11)[None])
+    with_weights = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    assert flops.linear_flops_per_token(model) == 3 * with_weights / 10
 
 
 def test_a_list_of_experts_counts_by_the_share_that_a_token_is_routed_to():
