@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -122,6 +123,15 @@ def test_each_memory_option_lowers_the_peak(monkeypatch):
             step(model, flattened(documents(*[128] * 8)))
         peaks.append(memory.peak)
     assert all(after < 0.7 * before for before, after in pairwise(peaks)), peaks
+
+
+def test_under_checkpointing_a_tiled_mlp_does_not_keep_its_input():
+    model, inputs = hf.enable(build(), tiled_mlp=True, checkpointing=True), []
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, x: inputs.append(weakref.ref(x[0].untyped_storage())))
+    ids = documents(20)[0][None].to(model.device)
+    loss = model(input_ids=ids, labels=ids).loss
+    assert loss.requires_grad and [storage() for storage in inputs] == [None, None]
 
 
 def test_enabling_again_replaces_the_options():

@@ -118,9 +118,11 @@ def _tiled_forward(module: nn.Module, stock: Callable[..., Tensor], *args: Any, 
     """Every tensor has a row per token, as a gated norm's gate has. The other arguments pass as they are."""
     arguments = by_name(stock, args, kwargs)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    # `on_tile` lives until backward. If it held the tensors, checkpointing could not free them.
+    names, others = list(tensors), {name: x for name, x in arguments.items() if name not in tensors}
 
     def on_tile(*tiles: Tensor) -> Tensor:
-        return stock(**arguments | {name: tile[None] for name, tile in zip(tensors, tiles, strict=True)})[0]
+        return stock(**others, **{name: tile[None] for name, tile in zip(names, tiles, strict=True)})[0]
 
     rows = tiled(on_tile, [x.flatten(0, -2) for x in tensors.values()], list(module.parameters()))
     return rows.view(*next(iter(tensors.values())).shape[:-1], -1)
