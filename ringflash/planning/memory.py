@@ -43,12 +43,16 @@ def count_memory(
     always = 12 * weights + 2 * model.frozen_weights / machines.gpus + 2 * model.outer_weights
     gradients = 4 * weights
     earlier_gradients = gradients if job.micro_batches > 1 else 0
-    in_the_loss = 6 * model.head_weights + tokens * 14 * width + _loss_tile(model, tokens)
+    before_the_end = max(earlier_gradients, gradients - 4 * model.outer_weights / machines.gpus)
+    in_the_loss = 6 * model.head_weights + tokens * 8 * width + _loss_tile(model, tokens)
     in_a_layer = 2 * model.head_weights + 12 * largest + _working(model, job, tokens, buffer_bytes)
     moments = [
         earlier_gradients + resident + torch.maximum(in_the_loss, in_a_layer),
-        gradients + resident / model.layers + in_a_layer,  # the first layer's backward pass
-        gradients + 6 * model.outer_weights + 4 * largest + 0 * tokens,  # reducing the head's gradient
+        before_the_end + resident / model.layers + in_a_layer,  # the first layer's backward pass
+        gradients
+        + 6 * model.outer_weights
+        + 4 * largest
+        + 0 * tokens,  # reducing the outer weights' gradients
     ]
     peak = always + torch.stack([moment.double() for moment in moments]).amax(0)
     pinned = 12 * weights + kept * job.offload * 17 / 16  # The arena leaves up to a sixteenth unused.
@@ -75,7 +79,7 @@ def _loss_tile(model: Model, tokens: Tensor) -> Tensor:
 
 
 def _working(model: Model, job: Job, tokens: Tensor, buffer_bytes: Sequence[int]) -> Tensor:
-    """What one layer's backward pass holds at most: in attention, a recurrence, a norm or the MLP."""
+    """The most that a layer holds in backward: in attention, a recurrence or the MLP. Norms are fused."""
     width, split = model.width, job.head_parallel
     state = max((layer.state for layer in model.recurrences), default=0) * recurrent_widening(job.ring_size)
     moments, projections = [tokens * (32 * width * bool(state) + 4 * state // _RECURRENT_CHUNK)], 0
@@ -86,13 +90,12 @@ def _working(model: Model, job: Job, tokens: Tensor, buffer_bytes: Sequence[int]
             row_numbers(shape, split) * split,
         )
         traded = (4 * queries + 6 * outputs + 6 * keys) * (split > 1)
-        moments.append(tokens * (12 * width + 8 * queries + 2 * outputs + 8 * keys + traded) + ring)
+        moments.append(tokens * (4 * width + 8 * queries + 2 * outputs + 8 * keys + traded) + ring)
         projections = max(projections, 2 * queries + 2 * keys)
-    in_a_norm = tokens * (32 * width + projections)
     in_the_mlp = (
-        tokens * (22 * width + projections) + tokens.clamp(max=tiles.TILE_TOKENS) * 12 * model.mlp_width
+        tokens * (10 * width + projections) + tokens.clamp(max=tiles.TILE_TOKENS) * 12 * model.mlp_width
     )
-    return torch.stack([*moments, in_a_norm, in_the_mlp + 4 * model.largest_layer]).amax(0)
+    return torch.stack([*moments, in_the_mlp + 4 * model.largest_layer]).amax(0)
 
 
 def _nccl(machines: Machines, job: Job) -> int:

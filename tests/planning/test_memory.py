@@ -1,6 +1,7 @@
 """`plan`'s count of a rank's tensors, against the peak of real training steps under FSDP2.
 
-On CPU the widths, tiles and sequences are a sixteenth as large, and attention's kernels do nothing.
+On CPU the widths, tiles and sequences are a sixteenth as large, and the GPU's fused kernels are
+stood in for by ones that only allocate their results.
 """
 
 from itertools import accumulate
@@ -34,6 +35,17 @@ JOBS = {  # ranks, and then the model's and the plan's options
         else {}
     ),
 }
+
+
+class FusedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def backward(ctx, _):
+        return tuple(torch.zeros_like(x) for x in ctx.saved_tensors)
 
 
 def peak_of(steps):
@@ -71,6 +83,12 @@ def predicted_and_measured(folder, plan):
             patch.setattr(tiles, "TILE_TOKENS", tiles.TILE_TOKENS // SCALE)
             patch.setattr(eager, "forward", lambda *arguments: [x.zero_() for x in arguments[-1]])
             patch.setattr(eager, "backward", lambda *_: None)
+            norm = torch.nn.functional.rms_norm  # `enable` tries it in fp32.
+            patch.setattr(
+                torch.nn.functional,
+                "rms_norm",
+                lambda x, *rest: norm(x, *rest) if x.dtype == torch.float32 else FusedNorm.apply(x, rest[1]),
+            )
         [choice] = command.choices_for(plan, read_model(folder, plan.tokens))
         return float(choice.memory.tensors[ring.rank]), peak_of(steps)
 
