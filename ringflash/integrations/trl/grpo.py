@@ -1,5 +1,6 @@
 """TRL's GRPO on rings. A ring's ranks share the sampling, and then train on the same completions."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch import nn
 from ringflash.integrations.hf.trainer.options import refuse
 from ringflash.integrations.trl import internals
 from ringflash.integrations.trl.trainers import TRLMixin
+from ringflash.ring import Ring
 
 
 @dataclass
@@ -21,8 +23,14 @@ class GRPOConfig(trl.GRPOConfig):
     """TRL's GRPOConfig. It also remembers a given `generation_batch_size`, so that it holds on any ring."""
 
     def __post_init__(self) -> None:
-        self.given_generation_batch_size = self.generation_batch_size
+        self.given_generation_batch_size = given = self.generation_batch_size
+        if not given or self.steps_per_generation is not None:
+            return super().__post_init__()
+        # TRL would check the size against the ranks. These steps pass, and the trainer checks it on rings.
+        self.generation_batch_size, self.steps_per_generation = None, self.num_generations
         super().__post_init__()
+        self.generation_batch_size = given
+        self.steps_per_generation = max(given // (self.per_device_train_batch_size * self.world_size), 1)
 
 
 class GRPOTrainer(TRLMixin, trl.GRPOTrainer):
@@ -35,7 +43,7 @@ class GRPOTrainer(TRLMixin, trl.GRPOTrainer):
         paged = self.args.use_transformers_continuous_batching
         refuse(self, {"use_transformers_continuous_batching": (paged, "it replaces the model's attention")})
         super()._join_ring(model)
-        _count_rings(self.args, self.ring.data_size)
+        _count_rings(self.args, self.ring)
 
     @contextmanager
     def _ring_step(self) -> Iterator[None]:
@@ -77,11 +85,29 @@ class GRPOTrainer(TRLMixin, trl.GRPOTrainer):
         return tuple(None if x[0] is None else list(chain(*x)) for x in zip(*parts, strict=True))
 
 
-def _count_rings(args: Any, rings: int) -> None:
+def _may_have_been_given_a_size(args: Any) -> bool:
+    """TRL's own config does not remember whether it got the size or the steps."""
+    return not isinstance(args, GRPOConfig) and args.steps_per_generation != args.gradient_accumulation_steps
+
+
+def _count_rings(args: Any, ring: Ring) -> None:
     """The config has taken every rank for a device when it sized the batch that is sampled at once."""
+    rings = ring.data_size
     rows = args.per_device_train_batch_size * rings
     if given := getattr(args, "given_generation_batch_size", None):
+        if given % rows:
+            raise ValueError(
+                f"generation_batch_size={given} is no multiple of the {rows} rows that {rings} ring(s) "
+                "train on at once."
+            )
         args.steps_per_generation = given // rows
+    elif ring.size > 1 and _may_have_been_given_a_size(args):
+        warnings.warn(
+            f"{rings} ring(s) sample {rows * args.steps_per_generation} completions at once, and not "
+            f"{args.generation_batch_size}. For a generation_batch_size to hold, import GRPOConfig from "
+            "ringflash.integrations.trl too.",
+            stacklevel=2,
+        )
     args.generation_batch_size = rows * args.steps_per_generation
     if args.generation_batch_size % args.num_generations:
         raise ValueError(

@@ -1,7 +1,10 @@
 """GRPO on rings: sampling, groups of rewards, and the size of what is sampled at once."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import trl
 
 from tests import ranks
 from tests.integrations.trl.jobs import (
@@ -112,3 +115,23 @@ def too_few(folder):
 @pytest.mark.slow
 def test_a_batch_that_fills_a_group_only_if_ranks_are_counted_is_refused(tmp_path):
     ranks.run(2, too_few, save_model(tmp_path, "GRPO"))
+
+
+def given_sizes(folder):
+    settings = {"per_device_train_batch_size": 2}
+    with clean_state():
+        args = trainer_of(folder, "GRPO", "ddp", generation_batch_size=6, **settings).args
+        assert (args.generation_batch_size, args.steps_per_generation) == (6, 3)
+    with clean_state(), pytest.raises(ValueError, match="generation_batch_size=5 is no multiple of the 2"):
+        trainer_of(folder, "GRPO", "ddp", generation_batch_size=5, **settings)
+    with (
+        clean_state(),
+        patch("ringflash.integrations.trl.GRPOConfig", trl.GRPOConfig),
+        pytest.warns(UserWarning, match="sample 4 completions at once, and not 8"),
+    ):
+        trainer_of(folder, "GRPO", "ddp", generation_batch_size=8, **settings)
+
+
+@pytest.mark.slow
+def test_a_given_generation_batch_counts_rings_or_is_named_in_a_warning(tmp_path):
+    ranks.run(2, given_sizes, save_model(tmp_path, "GRPO"))
