@@ -77,12 +77,16 @@ def _switch_checkpointing(modules: list[Any], model: Any, stock: Any, enable: bo
 
 
 def wants_plain_checkpointing(training_arguments: Any) -> bool:
-    """Whether Trainer is asked to checkpoint every layer, with no options of its own."""
+    """Whether Trainer is or was asked to checkpoint every layer, with no options of its own."""
+    if getattr(training_arguments, "ringflash_checkpointing", False):
+        return True
     asked = any(getattr(training_arguments, name, False) for name in _CHECKPOINTING)
     return asked and not any(getattr(training_arguments, f"{name}_kwargs", None) for name in _CHECKPOINTING)
 
 
 def turn_off_checkpointing(training_arguments: Any) -> None:
+    """The wish is kept for the next model: `model_init` makes several, and trainers may share arguments."""
+    training_arguments.ringflash_checkpointing = wants_plain_checkpointing(training_arguments)
     for name in _CHECKPOINTING:
         if hasattr(training_arguments, name):
             setattr(training_arguments, name, False)
