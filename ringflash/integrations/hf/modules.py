@@ -21,6 +21,11 @@ def transformer_in(model: nn.Module) -> PreTrainedModel:
     raise TypeError(f"Expected a Transformers model, not {type(model).__name__}.")
 
 
+def is_classifier(model: PreTrainedModel) -> bool:
+    """Whether the model has a head, and one that is no language model's."""
+    return model.base_model is not model and not model.can_generate()
+
+
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """The stack of text layers, without a head or a vision tower."""
     decoder = model.get_decoder()

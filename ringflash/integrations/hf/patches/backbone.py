@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.masks import BatchMask, ShardMask, document_positions, shard_mask_in
-from ringflash.integrations.hf.modules import by_name, decoder_of, override, transformer_in
+from ringflash.integrations.hf.modules import by_name, decoder_of, is_classifier, override, transformer_in
 from ringflash.integrations.hf.patches import attention, vision
 from ringflash.integrations.hf.whole_batch import LABELS, BatchSplit, warn_of_unused
 from ringflash.ring import Ring
@@ -57,7 +57,7 @@ def install(model: PreTrainedModel, ring: Ring | None, strategy: str, recomputes
     override(decoder, "forward", _backbone_forward)
     if (backbone := backbone_of(model)) is not decoder:
         override(backbone, "forward", _backbone_forward)
-    if model.base_model is not model and not model.can_generate():
+    if is_classifier(model):
         override(model, "forward", _classifier_forward)
 
 

@@ -35,7 +35,7 @@ class RingMixin(Trainer):
         self._given_ring, self._whole = ring, True
         self._evaluation: EvaluationBatches | None = None
         super().__init__(*args, **kwargs)
-        options.check_metrics(self)
+        options.check_metrics(self, self._whole)
 
     def create_accelerator_and_postprocess(self) -> None:
         """The earliest point at which the model is final. TRL may run it before `__init__` returns."""
@@ -85,7 +85,7 @@ class RingMixin(Trainer):
         return output
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        options.check_prediction(self)
+        options.check_prediction(self, self._whole)
         return super().predict(*args, **kwargs)
 
     @property

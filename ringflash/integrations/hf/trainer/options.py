@@ -47,9 +47,9 @@ def check_arguments(trainer: Trainer, whole_batches: bool) -> None:
     )
 
 
-def check_metrics(trainer: Trainer) -> None:
+def check_metrics(trainer: Trainer, whole_batches: bool) -> None:
     """A classifier's logits are small, and every rank has them. A language model's are not."""
-    if transformer_in(trainer.model).can_generate():
+    if not whole_batches or transformer_in(trainer.model).can_generate():
         refused = {
             "compute_metrics": (trainer.compute_metrics, _NEEDS_LOGITS),
             "compute_loss_func": (callable(trainer.compute_loss_func), _NEEDS_LOGITS),
@@ -61,8 +61,8 @@ def check_metrics(trainer: Trainer) -> None:
     refuse(trainer, refused)
 
 
-def check_prediction(trainer: Trainer) -> None:
-    if transformer_in(trainer.model).can_generate():
+def check_prediction(trainer: Trainer, whole_batches: bool) -> None:
+    if not whole_batches or transformer_in(trainer.model).can_generate():
         raise ValueError(
             f"{type(trainer).__name__} cannot predict: {_NEEDS_LOGITS}. Use evaluate() or hf.log_probs."
         )

@@ -11,7 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from ringflash.integrations.hf.enabling import options_of
-from ringflash.integrations.hf.modules import transformer_in
+from ringflash.integrations.hf.modules import is_classifier, transformer_in
 from ringflash.integrations.hf.patches import backbone
 from ringflash.integrations.hf.trainer import shifted_labels
 from ringflash.integrations.hf.trainer.mixin import RingMixin
@@ -81,7 +81,7 @@ class RingTrainer(RingMixin):
         return getattr(self.compute_loss, "__func__", None) is not Trainer.compute_loss
 
     def _takes_whole_batches(self, model: nn.Module) -> bool:
-        return (options_of(model) or {}).get("ring") is not None or not transformer_in(model).can_generate()
+        return (options_of(model) or {}).get("ring") is not None or is_classifier(transformer_in(model))
 
     @contextmanager
     def _ring_step(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import transformers
 
 import ringflash
 from ringflash.integrations import hf
+from ringflash.integrations.hf.enabling import is_checkpointed
 from tests import ranks
 from tests.integrations.hf.models import DEVICE, assert_same, build, documents, padded, stock_loss
 from tests.integrations.test_engines import LR, SMALL_BUCKETS, UNEVEN, assert_follows, change, weights
@@ -157,3 +158,34 @@ def test_what_needs_logits_is_refused(tmp_path):
         hf.RingTrainer(build(), arguments(tmp_path), compute_metrics=math.exp)
     with pytest.raises(ValueError, match="cannot predict"):
         trainer_of(tmp_path, ring_size=1).predict(rows(HELD_OUT))
+
+
+def test_every_model_that_shares_the_arguments_is_checkpointed(tmp_path):
+    """Trainer calls `model_init` once more in `train`."""
+    args = arguments(tmp_path, gradient_checkpointing=True, max_steps=1)
+    trainer = hf.RingTrainer(None, args, collate, rows(HELD_OUT), model_init=lambda: build())
+    trainer.train()
+    assert is_checkpointed(trainer.model)
+    assert is_checkpointed(hf.RingTrainer(build(), args).model)
+
+
+class OwnHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        stock = build()
+        self.model, self.lm_head = stock.model, stock.lm_head
+
+    def forward(self, input_ids, position_ids, layout, labels, num_items_in_batch, **_):
+        states = self.model(input_ids, position_ids=position_ids, layout=layout).last_hidden_state
+        summed = torch.nn.functional.cross_entropy(self.lm_head(states).mT, labels, reduction="sum")
+        return {"loss": summed / num_items_in_batch}
+
+
+def test_a_base_model_under_a_head_of_ones_own_gets_shards(tmp_path):
+    args = arguments(tmp_path, per_device_train_batch_size=2)
+    trainer = hf.RingTrainer(OwnHead(), args, collate, rows(*UNEVEN))
+    trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    assert_follows((change(trainer.model), torch.tensor(losses)), UNEVEN)
+    with pytest.raises(ValueError, match="cannot use compute_metrics"):
+        hf.RingTrainer(OwnHead(), args, compute_metrics=math.exp)
