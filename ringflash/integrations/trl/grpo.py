@@ -23,6 +23,8 @@ class GRPOConfig(trl.GRPOConfig):
     """TRL's GRPOConfig. It also remembers a given `generation_batch_size`, so that it holds on any ring."""
 
     def __post_init__(self) -> None:
+        self.generation_batch_size: int | None
+        self.steps_per_generation: int | None
         self.given_generation_batch_size = given = self.generation_batch_size
         if not given or self.steps_per_generation is not None:
             return super().__post_init__()
