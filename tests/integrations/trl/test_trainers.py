@@ -35,6 +35,8 @@ from tests.integrations.trl.jobs import (
 slow = pytest.mark.slow
 FOUR_ROWS = {"per_device_train_batch_size": 4}
 LORA = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")}
+PREFIX = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+PROMPT = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
 CHATS = {
     "messages": [
         [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)]
@@ -54,6 +56,7 @@ OPTIONS = {
     "dft, counting tokens": ("SFT", {"loss_type": "dft", "include_num_input_tokens_seen": "non_padding"}),
     "stock checkpointing": ("SFT", {"gradient_checkpointing_kwargs": {"use_reentrant": False}}),
     "lora": ("SFT", {"given": LORA}),
+    "prompt tuning": ("DPO", {"given": {"peft_config": PROMPT}}),
     "weighted losses": ("DPO", {"loss_type": ["ipo", "sft"], "use_weighting": True, "learning_rate": 1e-3}),
     "a synchronised reference": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     "margins": ("Reward", {"data": data_for("Reward") | {"margin": [0.5] * 8}}),
@@ -263,6 +266,7 @@ def test_outside_a_step_the_model_is_local(tmp_path):
         ("SFT", {"neftune_noise_alpha": 5.0}, "neftune_noise_alpha"),
         ("SFT", {"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
         ("DPO", {"given": {"compute_metrics": len}}, "compute_metrics"),
+        ("DPO", {"given": {"peft_config": PREFIX}, "gradient_checkpointing": False}, "prefix tuning"),
         ("GRPO", {"use_transformers_continuous_batching": True}, "use_transformers_continuous_batching"),
     ],
 )

@@ -20,6 +20,7 @@ def refuse(trainer: Trainer, options: dict[str, tuple[Any, str]]) -> None:
 
 def check_arguments(trainer: Trainer, whole_batches: bool) -> None:
     args, accelerator = trainer.args, trainer.accelerator
+    adapter = getattr(getattr(trainer.model, "active_peft_config", None), "peft_type", None)
     refuse(
         trainer,
         {
@@ -42,6 +43,7 @@ def check_arguments(trainer: Trainer, whole_batches: bool) -> None:
                 args.train_sampling_strategy == "batch_rebalance",
                 "it gives a ring's ranks different samples",
             ),
+            "prefix tuning": (adapter == "PREFIX_TUNING", "its prefix is a cache of keys and values"),
             "DataParallel": (args.n_gpu > 1, "start one process for each GPU with torchrun"),
         },
     )
