@@ -75,6 +75,8 @@ def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
 
     if most <= least or is_enough(least):
         return steps_for(least)
+    if not is_enough(most):  # As usual in a large ring. Few steps are also the quickest to assign.
+        return steps_for(most)
     larger = [*(least << n for n in range(1, most.bit_length()) if least << n < most), most]
     return steps_for(larger[bisect_left(larger, True, hi=len(larger) - 1, key=is_enough)])
 
