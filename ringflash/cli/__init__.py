@@ -49,7 +49,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` name, and report bad input in one line."""
     try:
-        with faults.supervised(launch.fail_by):
+        with launch.ending_cleanly(), faults.supervised(launch.fail_by):
             _run(list(sys.argv[1:] if arguments is None else arguments))
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         launch.fail(str(error) or type(error).__name__)

@@ -1,5 +1,6 @@
 """Starting a command's local ranks through torchrun, and ending a rank that fails."""
 
+import atexit
 import logging
 import os
 import signal
@@ -7,9 +8,12 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
+
+import torch.distributed as dist
 
 from ringflash.distributed import faults, launchers
 from ringflash.distributed.errors import RingFaultError
@@ -49,6 +53,27 @@ def join(launch: Launch, ranks: int | None) -> None:
         raise ValueError(f"ranks is {ranks}, but {launch.launcher} started {launch.size}. Leave it out.")
     if launch.launcher == "torchrun":
         threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+
+
+@contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """Destroy the process groups at exit, after the ring's own handlers. NCCL warns of any that are left.
+
+    After an unforeseen error or a second Ctrl-C they stay: destroying them could wait for the other ranks.
+    """
+
+    def destroy() -> None:
+        if dist.is_initialized() and (is_orderly or dist.get_world_size() == 1):
+            dist.destroy_process_group()
+
+    is_orderly = False
+    atexit.register(destroy)
+    try:
+        yield
+    except SystemExit:  # All ranks leave together, as after SIGTERM.
+        is_orderly = True
+        raise
+    is_orderly = True
 
 
 def warn_if_a_last_save_may_be_cut_short() -> None:

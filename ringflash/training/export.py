@@ -26,7 +26,7 @@ from ringflash.training.engines.base import Engine
 from ringflash.training.options import Options
 from ringflash.training.settings import Settings
 
-FILE_BYTES = 1 << 30  # A file of weights ends with the first layer that passes this.
+FILE_BYTES = 1 << 28  # A file of weights ends with the first layer that passes this.
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LAYER = re.compile(r".*?\.\d+\.|.*\.|")  # the start of a parameter's name, up to its layer or its module

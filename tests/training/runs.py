@@ -1,5 +1,6 @@
 """Short runs of `ringflash train` on a tiny model: in the tests' own ranks, or as a real command."""
 
+import importlib.util
 import inspect
 import json
 import math
@@ -48,7 +49,13 @@ def settings(folder, **changes):
     )
 
 
+def needs_deepspeed():
+    if not importlib.util.find_spec("deepspeed"):  # Importing it takes seconds.
+        pytest.skip("needs DeepSpeed")
+
+
 def zero(folder, stage):
+    needs_deepspeed()
     path = folder / f"zero{stage}.json"
     path.write_text(json.dumps({"zero_optimization": {"stage": stage, **ZERO_BUCKETS}}))
     return {"engine": "deepspeed", "deepspeed": str(path)}
@@ -100,6 +107,8 @@ def refusal(options, message):
 def train(size, folder, **changes):
     """The run's rows of metrics."""
     options = settings(folder, **changes)
+    if options["engine"] == "deepspeed":
+        needs_deepspeed()
     ranks.run(size, train_here, options)
     return rows(options["out"])
 

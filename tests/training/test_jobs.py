@@ -96,10 +96,11 @@ def test_a_run_killed_at_random_moments_and_while_saving_resumes_to_the_same_los
     for moment in (".*.partial/*", None, ".*.partial", None):
         job, before = start(*command, WANDB_MODE="disabled"), steps_logged(tmp_path)
         wait_for(lambda: steps_logged(tmp_path) >= before + 3, job)  # noqa: B023
-        doomed = [*psutil.Process(job.pid).children(recursive=True), job]
+        doomed = [job, *psutil.Process(job.pid).children(recursive=True)]
         wait_for(lambda: any(checkpoints.glob(moment)), job) if moment else time.sleep(chance.random() / 10)  # noqa: B023
         for process in doomed:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # A rank leaves by itself when another dies.
+                process.kill()
         output_of(job, -signal.SIGKILL)
     output_of(start(*command, WANDB_MODE="disabled"))
     assert column(rows(tmp_path / "run")) == pytest.approx(unbroken, rel=1e-3)

@@ -24,7 +24,7 @@ from ringflash.training.checkpoint import pieces
 from ringflash.training.checkpoint.load import FORMAT, INDEX, Progress, finished, part_prefix
 from ringflash.training.engines.base import WEIGHT, Engine
 
-PART_VALUES = 1 << 28  # 1 GiB. Pinned memory comes in powers of two.
+PART_VALUES = 1 << 26  # 256 MiB. Pinned memory comes in powers of two.
 _FREE_SHARE = 0.8  # of a node's free memory, which the copies for a background save may take
 
 Part = dict[str, Tensor]  # one file's entries

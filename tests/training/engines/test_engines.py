@@ -12,7 +12,7 @@ from ringflash.training.options import Options
 from ringflash.training.settings import Settings
 from tests import ranks
 from tests.integrations.hf.models import assert_same
-from tests.training.runs import TINY, engine, pretrained, saved, settings, train, train_here
+from tests.training.runs import TINY, engine, needs_deepspeed, pretrained, saved, settings, train, train_here
 
 slow = pytest.mark.slow
 ENGINES = ["ddp", "fsdp", "zero2", pytest.param("zero1", marks=slow), pytest.param("zero3", marks=slow)]
@@ -102,6 +102,7 @@ def test_when_loading_ends_a_rank_holds_its_own_rows_and_no_others(tmp_path, fam
 
 
 def merged(tmp_path, file):
+    needs_deepspeed()
     (tmp_path / "zero.json").write_text(json.dumps(file))
     options = Options(deepspeed=str(tmp_path / "zero.json"))
     return zero_config.merged(options, file := zero_config.read(options)), zero_config.stage(file)
