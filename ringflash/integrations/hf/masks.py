@@ -126,13 +126,17 @@ def document_positions(positions: Tensor) -> Tensor:
     """(rows, tokens) numbers that rise within a document, from plain or multimodal `position_ids`.
 
     Multimodal RoPE has three axes, whose positions repeat inside an image. A fourth, first axis holds the
-    text positions. Without it, a document starts where all three are 0.
+    text positions. Without it, a document starts where all three are 0, unless (1, 0, 0) follows: that is
+    how HunYuan-VL numbers a row's first image.
     """
     if positions.ndim < 3:
         return positions
     if len(positions) == 4:
         return positions[0]
-    return torch.arange(1, positions.shape[2] + 1, device=positions.device) * positions.any(0)
+    following = torch.nn.functional.pad(positions[..., 1:], (0, 1))
+    starts_image = (following[0] == 1) & (following[1:] == 0).all(0) & (len(positions) == 3)
+    continues = positions.any(0) | starts_image
+    return torch.arange(1, positions.shape[2] + 1, device=positions.device) * continues
 
 
 class BatchMask(ModelMask):

@@ -169,3 +169,15 @@ def test_the_tiny_gemma4_does_not_amplify_rounding():
         media.stock_loss(model, media.documents(model, media.MIXED)).backward()
         found.append(models.gradients(model))
     models.assert_same(*found, 2e-5)
+
+
+def test_an_image_that_counts_its_positions_from_0_starts_no_document():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}
+    stock = catalog.build("hunyuan_vl", text_config={"head_dim": 32, "rope_parameters": rope})
+    ids = models.documents(16)[0][None].to(models.DEVICE) + 48
+    types, side = torch.zeros_like(ids), 2 * stock.config.vision_config.spatial_merge_size
+    types[:, 5:11] = 1
+    positions = stock.model.get_rope_index(ids, types, torch.tensor([[1, side, side]]))[0]
+    want = stock(input_ids=ids, position_ids=positions).logits
+    packed = hf.enable(stock)(input_ids=ids.repeat(1, 2), position_ids=positions.repeat(1, 1, 2))
+    models.assert_same({"logits": packed.logits}, {"logits": want.repeat(1, 2, 1)})
