@@ -49,6 +49,12 @@ class Exporter:
         self._config = copy.deepcopy(config)
         vars(self._config).pop("quantization_config", None)  # The weights were converted as they loaded.
         self._generation = _generation_config(model.generation_config, tokenizer)
+        if settings.lora_rank and self._generation.eos_token_id != model.generation_config.eos_token_id:
+            log.warning(
+                "The base model does not stop at the tokenizer's end tokens. LoRA trains no "
+                "embeddings, so it may not learn to write them. PEFT loads no generation settings, so "
+                "generate with the adapter's generation_config.json, or pass --lora-merge."
+            )
         self._processor_files: list[Path] = []
         # An earlier merged model is renewed, so that it never lags behind the adapter.
         self._writes_model = not settings.lora_rank or options.lora_merge or (run / "model").exists()

@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from ringflash.training.data.tokenizer import Tokenizer
+from ringflash.training.export import Exporter
+from ringflash.training.options import Options
+from ringflash.training.settings import Settings
 from tests import ranks
 from tests.training.runs import engine, pretrained, refusal, saved, settings, train, train_here
 
@@ -113,3 +118,13 @@ def test_a_base_model_tuned_with_an_instruct_tokenizer_stops_at_the_templates_en
     ]
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     assert tuned.generate(prompt, max_new_tokens=9)[0, prompt.shape[1] :].tolist() == [ord("b"), 256]
+
+
+@pytest.mark.parametrize(("own_end", "is_warned"), [(255, True), (256, False)])
+def test_lora_warns_of_a_stop_token_that_the_base_model_lacks(tmp_path, caplog, own_end, is_warned):
+    tokenizer = Tokenizer("bytes", 257)
+    tokenizer._inner.add_special_tokens({"additional_special_tokens": ["<end>"]})
+    model = SimpleNamespace(generation_config=transformers.GenerationConfig(eos_token_id=own_end))
+    chosen = Settings(tokens=8, held_out=0, lr=1, dtype="float32", lora_rank=2)
+    Exporter(Options(), chosen, transformers.LlamaConfig(), model, tokenizer, tmp_path)
+    assert ("PEFT loads no generation settings" in caplog.text) == is_warned
