@@ -1,4 +1,4 @@
-"""PyTorch's ways of computing a benchmark's case. Each takes and gives (batch, tokens, heads, dim)."""
+"""The peers' ways of computing a benchmark's case. Each takes and gives (batch, tokens, heads, dim)."""
 
 import math
 from collections.abc import Callable
@@ -10,17 +10,32 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ringflash.bench import flash_attention
 from ringflash.bench.cases import Case
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-NAMES = {"cudnn": "cuDNN", "flash": "FlashAttention 2", "flex": "FlexAttention", "unfused": "unfused"}
-SDPA_KERNELS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+NAMES = {
+    "fa3": "FlashAttention 3",
+    "fa4": "FlashAttention 4",
+    "cudnn": "cuDNN",
+    "flash": "FlashAttention 2",
+    "efficient": "memory-efficient",
+    "flex": "FlexAttention",
+    "unfused": "unfused",
+}
+SDPA_KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 _MOST_UNFUSED_SCORES = 2**31
 
 
 def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
     """None if that baseline cannot express the case."""
+    if name in flash_attention.MODULES:
+        return flash_attention.attention(name, case, device)
     options = case.options(device)
     if name == "unfused":
         fits = case.batch * case.heads[0] * case.tokens**2 <= _MOST_UNFUSED_SCORES
@@ -54,6 +69,8 @@ def _score_mod(options: dict[str, Any], score: Tensor, _: Any, head: Tensor, i: 
 
 def sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(kernel):
+        if kernel == SDPBackend.EFFICIENT_ATTENTION:  # It takes no grouped heads.
+            k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=True).transpose(1, 2)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringflash import textfiles
 from ringflash.kernels import BACKENDS
 from ringflash.masks.spec import MaskSpec
-from ringflash.planning.documents import log_normal_documents
+from ringflash.planning.documents import MEDIAN, log_normal_documents
 
 _SWITCHES = ("full", "alibi", "softcap", "dropout", "deterministic", "fp8", "float16", "float32", *BACKENDS)
 _COUNT = r"[1-9]\d{0,8}[KM]?"
@@ -20,6 +20,7 @@ _SETTINGS = {
     "dim": f"{_COUNT}(:{_COUNT})?",
     "window": _COUNT,
     "documents": r"\d{0,9}",
+    "median": _COUNT,
 }
 
 
@@ -35,6 +36,7 @@ class Case:
     window: int | None = None
     documents: int | None = None  # the seed of their lengths
     switches: frozenset[str] = frozenset()
+    median: int = MEDIAN  # of those lengths
 
     @staticmethod
     def parse(text: str) -> "Case":
@@ -49,18 +51,19 @@ class Case:
             if not re.fullmatch(_SETTINGS.get(name, ""), value):
                 raise ValueError(
                     f"The case {text!r} cannot have {name}={value}. Write heads=32:8, dim=128, dim=192:128, "
-                    "window=4K or documents=SEED, and the other words without a value."
+                    "window=4K, documents=SEED or median=400, and the other words without a value."
                 )
         batch, tokens = (1, *_counts(size, "x"))[-2:]
         heads, dims = _counts(given.get("heads", "32:8"), ":"), _counts(given.get("dim", "128"), ":")
         window = _counts(given["window"], ":")[0] if "window" in given else None
-        seed = int(given["documents"] or 0) if "documents" in given else None
-        return Case(text, batch, tokens, heads, dims, window, seed, frozenset(given).intersection(_SWITCHES))
+        seed = int(given.get("documents") or 0) if given.keys() & {"documents", "median"} else None
+        [median], switches = _counts(given.get("median", str(MEDIAN)), ":"), given.keys() & _SWITCHES
+        return Case(text, batch, tokens, heads, dims, window, seed, frozenset(switches), median)
 
     @cached_property
     def mask(self) -> MaskSpec:
         seed = self.documents
-        documents = None if seed is None else (tuple(log_normal_documents(self.tokens, seed)),)
+        documents = None if seed is None else (tuple(log_normal_documents(self.tokens, seed, self.median)),)
         return MaskSpec("full" not in self.switches, self.window, documents)
 
     @cached_property

@@ -27,7 +27,6 @@ LLAMA_7B_MQA = {
     "max_position_embeddings": 1 << 17,
 }
 _CASE = re.compile(r"([1-9]\d{0,5})x([1-9]\d{0,8})")
-_WARM_UP = 512, 4  # tokens of a prompt, and new ones
 _AGREEMENT = 0.15  # of the first logits, which 32 layers of bfloat16 round by several per cent
 
 
@@ -41,8 +40,10 @@ class Options(ReportOptions):
     """A model's name or folder, of which only the config is read. By default a 7B Llama with one key head."""
     layers: int | None = None
     """Use this many layers instead of the model's own."""
+    cache: Literal["static", "dynamic"] = "static"
+    """Every entrant's cache. A static one brings CUDA graphs, which stock gets through torch.compile."""
     peers: tuple[Literal["eager", "sdpa", "dynamic", "none"], ...] = ("eager", "sdpa")
-    """Stock Transformers' attentions. `dynamic` is ringflash without its static cache and CUDA graph."""
+    """Stock Transformers' attentions. `dynamic` is ringflash with a dynamic cache, in any case."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,14 +74,12 @@ def _figures_of(entrant: str, options: Options, logits: dict[str, Tensor]) -> It
     ).eval()
     if not is_stock:
         hf.enable(model)
-    generate = partial(_generate, model, "static" if entrant == "ringflash" else None)
+    generate = partial(_generate, model, "dynamic" if entrant == "dynamic" else options.cache)
     name = f"stock, {entrant}" if is_stock else "ringflash, dynamic" if entrant == "dynamic" else entrant
     for case in options.cases:
         batch, tokens = map(int, case.split("x"))
-        # Kernels are compiled for the real shapes. Stock attention has none to compile.
-        warm_up = min(tokens, _WARM_UP[0]) if is_stock else tokens
-        models.within_memory(partial(generate, batch, warm_up, min(options.new_tokens, _WARM_UP[1])))
-        outcome = models.within_memory(partial(generate, batch, tokens, options.new_tokens))
+        run = partial(models.within_memory, partial(generate, batch, tokens, options.new_tokens))
+        outcome = run() and run()  # The first call compiles, and chooses kernels for every length.
         if outcome is None:
             print(f"{case}: {name} ran out of memory.", file=sys.stderr)
             continue
@@ -91,9 +90,7 @@ def _figures_of(entrant: str, options: Options, logits: dict[str, Tensor]) -> It
             yield Figure(case, name, "peak GiB", gib)
 
 
-def _generate(
-    model: Any, cache: str | None, batch: int, tokens: int, new: int
-) -> tuple[dict[str, float], Tensor]:
+def _generate(model: Any, cache: str, batch: int, tokens: int, new: int) -> tuple[dict[str, float], Tensor]:
     """The rates, and the logits of the first new token."""
     ids, timings, logits = models.random_tokens(model, batch, tokens), dict[str, float](), list[Tensor]()
 

@@ -1,4 +1,4 @@
-"""`ringflash bench kernels`: attention's two passes on one GPU, beside PyTorch's."""
+"""`ringflash bench kernels`: attention's two passes on one GPU, beside FlashAttention's and PyTorch's."""
 
 import sys
 import warnings
@@ -17,7 +17,7 @@ from ringflash.bench.report import Figure, ReportOptions, report
 from ringflash.bench.timing import Run, check_seconds, default_device, peak_bytes, race
 from ringflash.functional import attention
 
-Baseline = Literal["cudnn", "flash", "flex", "unfused", "none"]
+Baseline = Literal["fa3", "fa4", "cudnn", "flash", "efficient", "flex", "unfused", "none"]
 
 CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
 OURS = "ringflash"
@@ -31,9 +31,10 @@ _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.15  # relative L2
 class Options(ReportOptions):
     cases: tuple[str, ...] = CASES
     """Each is TOKENS or BATCHxTOKENS, then after commas any of heads=32:8, dim=128, window=4K, full,
-    documents[=SEED], alibi, softcap, dropout, deterministic, fp8, float16, float32 and a back end's name."""
-    peers: tuple[Baseline, ...] = ("cudnn", "flash", "flex", "unfused")
-    """What to compare with, wherever it can express the case."""
+    documents[=SEED], median=2048 (of the documents' lengths), alibi, softcap, dropout, deterministic, fp8,
+    float16, float32 and a back end's name."""
+    peers: tuple[Baseline, ...] = ("fa3", "fa4", "cudnn", "flash", "flex", "unfused")
+    """What to compare with, wherever it is installed and can express the case."""
     rounds: int = 5
     """How many times the entrants take turns."""
     seconds: float = 0.1
@@ -83,16 +84,19 @@ def figures(
     check = Check(case, inputs, dout)
     entrants = {name: attend for name, attend in entrants.items() if check.passes(name, attend)}
     forward = race({name: partial(attend, *inputs) for name, attend in entrants.items()}, rounds, seconds)
-    back = race({name: backward(attend, inputs, dout) for name, attend in entrants.items()}, rounds, seconds)
+    trainable = {name: attend for name, attend in entrants.items() if attend(*inputs).requires_grad}
+    back = race({name: backward(attend, inputs, dout) for name, attend in trainable.items()}, rounds, seconds)
     for name, attend in entrants.items():
-        yield from rates(case, name, forward[name], back[name])
-        if device.type == "cuda":
+        yield from rates(case, name, forward[name], back.get(name))
+        if device.type == "cuda" and name in trainable:
             yield Figure(case.text, name, "peak MiB", peak_bytes(partial(both, attend, inputs, dout)) / 2**20)
 
 
-def rates(case: Case, name: str, forward_seconds: float, backward_seconds: float) -> Iterator[Figure]:
+def rates(case: Case, name: str, forward_seconds: float, backward_seconds: float | None) -> Iterator[Figure]:
     flops = case.flops
     yield Figure(case.text, name, "forward TFLOP/s", flops["forward"] / forward_seconds / 1e12)
+    if backward_seconds is None:
+        return
     yield Figure(case.text, name, "backward TFLOP/s", flops["backward"] / backward_seconds / 1e12)
     yield Figure(case.text, name, BOTH, sum(flops.values()) / (forward_seconds + backward_seconds) / 1e12)
 
@@ -103,7 +107,7 @@ def backward(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> Run:
 
 def both(attend: Attend, inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
     out = attend(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
+    return [out.detach(), *(torch.autograd.grad(out, inputs, dout) if out.requires_grad else ())]
 
 
 class Check:
@@ -123,17 +127,18 @@ class Check:
         """False for a baseline that has no kernel for the case. A wrong result raises."""
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                out, dq, dk, dv = both(attend, self._inputs, self._dout)
-        except RuntimeError as refusal:
+                results = both(attend, self._inputs, self._dout)
+        except (RuntimeError, AssertionError) as refusal:
             if name not in baselines.NAMES.values():
                 raise
             print(
                 f"{self._case.text}: left out {name}: {str(refusal).splitlines()[0][:200]}", file=sys.stderr
             )
             return False
-        tolerance = _FP8_TOLERANCE if name == OURS and "fp8" in self._case.switches else _TOLERANCE
-        results = {"out": out[:, self._rows], "dq": dq[:, self._rows], "dk": dk, "dv": dv}
-        for (what, result), exact in zip(results.items(), self._exact, strict=True):
+        in_fp8 = "fp8" in self._case.switches and (name == OURS or len(results) == 1)
+        tolerance = _FP8_TOLERANCE if in_fp8 else _TOLERANCE
+        results[:2] = [x[:, self._rows] for x in results[:2]]
+        for what, result, exact in zip(("out", "dq", "dk", "dv"), results, self._exact, strict=False):
             error = float((result - exact).norm() / exact.norm().clamp(min=1e-30))
             if "dropout" in self._case.switches:  # Each entrant drops other weights, so only sizes compare.
                 error = abs(float(result.float().norm() / exact.norm()) - 1) / 10

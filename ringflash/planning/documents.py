@@ -4,8 +4,10 @@ import math
 
 import torch
 
+MEDIAN = 2048
 
-def log_normal_documents(tokens: int, seed: int = 0, median: int = 2048, sigma: float = 1.3) -> list[int]:
+
+def log_normal_documents(tokens: int, seed: int = 0, median: int = MEDIAN, sigma: float = 1.3) -> list[int]:
     """Lengths that fill `tokens` tokens. The last one is cut to fit."""
     generator, lengths, left = torch.Generator().manual_seed(seed), list[int](), tokens
     while left:

@@ -1,6 +1,7 @@
 """Each benchmark runs, checks what it times, and reports. No time is held to a limit."""
 
 import json
+import statistics
 
 import pytest
 import torch
@@ -44,6 +45,10 @@ def test_a_case_counts_unmasked_pairs():
 def test_a_seed_chooses_the_documents():
     plain, zero, one = (Case.parse(f"32K,documents{seed}").options(DEVICE) for seed in ("", "=0", "=1"))
     assert plain["documents"].tolist() == zero["documents"].tolist() != one["documents"].tolist()
+
+
+def test_a_median_sets_the_documents_lengths():
+    assert 350 < statistics.median(Case.parse("1M,median=400").mask.documents[0]) < 450
 
 
 def test_kernels_reports_to_json_a_plot_and_wandb(tmp_path, monkeypatch):
@@ -93,9 +98,12 @@ def test_decode_times_every_kind_of_cache(tmp_path):
 
 def test_whole_models_are_timed_beside_stock(tmp_path):
     config_of(head_dim=64, initializer_range=0.02).save_pretrained(tmp_path)
-    found = figures(tmp_path, "train", "--model", str(tmp_path), "--tokens", "128", "--peers", "flash")
+    model = ["--model", str(tmp_path)]
+    found = figures(tmp_path, "train", *model, "--tokens", "128", "--medians", "0", "20", "--peers", "flash")
     assert entrants(found) == {"ringflash", "stock, flash"}
-    found = figures(tmp_path, "generate", "--model", str(tmp_path), "--cases", "2x40", "--new-tokens", "4")
+    assert {case for case, _, _ in found} == {"128 tokens", "128 tokens, documents of 20"}
+    cache = "dynamic" if GPU else "static"  # With a static one on a GPU, stock compiles for a minute.
+    found = figures(tmp_path, "generate", *model, "--cases", "2x40", "--new-tokens", "4", "--cache", cache)
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
 
 
