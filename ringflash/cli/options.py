@@ -18,6 +18,8 @@ from ringflash.cli import recipes
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
+_SWITCH_OR_AUTO = bool | typing.Literal["auto"]
+
 
 def parse(
     options: type, flags: list[str], name: str, summary: str = "", takes_recipe: bool = False
@@ -26,6 +28,7 @@ def parse(
     parser = _Parser(options, name, summary)
     if takes_recipe:
         parser.add_argument("recipe", nargs="?", help="A YAML file with any of the options above.")
+    flags = [parser.with_value(*pair) for pair in pairwise([*flags, ""])]
     for flag in (word.partition("=")[0] for word in flags):
         if flag.startswith("--") and " " not in flag and flag not in parser.flags:
             raise ValueError(f"unknown option {flag}. {textfiles.suggestion(flag, parser.flags)}")
@@ -66,6 +69,13 @@ class _Parser(jsonargparse.ArgumentParser):
         super().__init__(f"ringflash {name}", "%(prog)s [options]", summary, exit_on_error=False)
         self.add_class_arguments(options, as_group=False)
 
+    def with_value(self, word: str, following: str) -> str:
+        """A switch that may also be `auto` takes no other word, since a recipe's name may follow it."""
+        name = word.removeprefix("--no-").removeprefix("--")
+        if word == name or self.hints.get(name.replace("-", "_")) != _SWITCH_OR_AUTO:
+            return word
+        return f"--{name}=false" if word != f"--{name}" else word if following == "auto" else f"{word}=true"
+
     def add_argument(self, *names: str, **settings: Any) -> Any:
         if hint := self.hints.get(names[0].removeprefix("--")):
             names = (names[0].replace("_", "-"),)
@@ -85,10 +95,12 @@ def _syntax(hint: Any) -> dict[str, Any]:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint is bool:
         return {"action": jsonargparse.ActionYesNo(no_prefix="no-")}
+    if hint == _SWITCH_OR_AUTO:
+        return {"type": hint, "metavar": "[auto]"}
     if origin is tuple:  # A repeated flag adds to a list of any length, and replaces one of a fixed length.
         return {**_syntax(parts[0]), "nargs": "+", **({"action": "extend"} if ... in parts else {})}
     return {"choices": parts} if origin is typing.Literal else {"type": hint}
 
 
 def _without_none(hint: Any) -> Any:
-    return typing.get_args(hint)[0] if typing.get_origin(hint) in (typing.Union, types.UnionType) else hint
+    return typing.get_args(hint)[0] if types.NoneType in typing.get_args(hint) else hint

@@ -40,7 +40,7 @@ def _as_typed(node: yaml.Node, hint: Any) -> yaml.Node:
         return yaml.SequenceNode(_TAG + "seq", [_as_typed(item, get_args(hint)[0]) for item in items])
     if [type(item) for item in items] != [yaml.ScalarNode] or node.tag not in _Loader.yaml_constructors:
         return node
-    if hint is bool and items[0].value.lower() in _Loader.bool_values:
+    if bool in (hint, *get_args(hint)) and items[0].value.lower() in _Loader.bool_values:
         return yaml.ScalarNode(_TAG + "bool", items[0].value)
     return yaml.ScalarNode(_TAG + "str", items[0].value, style='"')
 

@@ -26,12 +26,12 @@ class ActivationCheckpoint:
     """
 
     def __init__(self, offload: bool = False) -> None:
-        self._offload = offload
+        self.offload = offload
         self._arenas: dict[torch.device, HostArena] = {}
         self._last_layer: Callable[[], LayerOffload | None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActivationCheckpoint, (self._offload,)
+        return ActivationCheckpoint, (self.offload,)
 
     @torch.compiler.disable  # A traced layer would call attention past `intercept`.
     def __call__(self, layer: Callable[..., Any], *inputs: Any) -> Any:
@@ -39,8 +39,8 @@ class ActivationCheckpoint:
             return layer(*inputs)
         offloaded = LayerOffload(self._last_layer(), self._arenas)
         self._last_layer = weakref.ref(offloaded)
-        keep = offloaded.offload if self._offload else _hold
-        with saved_tensors_hooks(keep, operator.call) if self._offload else nullcontext():
+        keep = offloaded.offload if self.offload else _hold
+        with saved_tensors_hooks(keep, operator.call) if self.offload else nullcontext():
             result = checkpoint(partial(_Replay(keep).run, layer), *inputs, use_reentrant=False)
         offloaded.release_previous()
         return result

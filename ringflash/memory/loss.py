@@ -201,7 +201,9 @@ def _run_tiles(
 def _add_tile(into: _Gradients, tile: Tensor, rows: slice, hidden: Tensor, weight: Tensor) -> None:
     if into.hidden is not None:
         torch.mm(tile, weight, out=into.hidden[rows])
-    if into.weight is not None:
+    if into.weight is not None and tile.is_cuda and tile.itemsize == 2:  # The matmul adds in float32 itself.
+        torch.addmm(into.weight, tile.T, hidden[rows], out_dtype=torch.float32, out=into.weight)
+    elif into.weight is not None:
         for total, slab in zip(into.weight.split(_SLAB), tile.T.split(_SLAB), strict=True):
             total += slab @ hidden[rows]
     if into.bias is not None:

@@ -88,7 +88,7 @@ def out_of_memory(options: Options, settings: Settings, ring: Ring, error: Excep
     """The settings that would save memory and are not yet in use."""
     remedies = {
         "--tiled-loss": not options.tiled_loss,
-        "--checkpointing": not options.checkpointing,
+        "--checkpointing": options.checkpointing is not True,
         "--tiled-mlp": not options.tiled_mlp,
         "--offload": not options.offload and ring.device.type == "cuda",
         f"a --ring-size above {ring.size}" + ("" if ring.data_size > 1 else ", on more ranks"): True,

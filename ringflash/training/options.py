@@ -106,8 +106,9 @@ class Options:
     precision: Literal["fp8"] | None = None
     """Run attention's forward pass in FP8, on an H100 or H200."""
 
-    checkpointing: bool = False
-    """Recompute each layer in backward, all but its attention."""
+    checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute layers in backward, all but their attention: every one, none (--no-checkpointing), or with
+    auto those that do not fit on the GPU. auto adds --tiled-mlp and --offload if it must."""
     offload: bool = False
     """Keep what --checkpointing saves in host memory."""
     tiled_mlp: bool = False
@@ -145,7 +146,7 @@ class Options:
         if self.deepspeed and self.engine != "deepspeed":
             raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
         if self.offload and not self.checkpointing:
-            raise ValueError("--offload moves what --checkpointing saves. Pass both.")
+            raise ValueError("--offload moves what --checkpointing saves. Leave that on.")
         if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets or self.lora_merge):
             raise ValueError("--lora-alpha, --lora-targets and --lora-merge need --lora-rank.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:

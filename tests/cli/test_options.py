@@ -64,6 +64,10 @@ def test_a_repeated_flag_adds_to_a_list_and_replaces_a_pair(read):
 
 
 def test_flags_win_over_the_recipe(read):
+    for words in (["--checkpointing", "auto"], ["--checkpointing=auto"]):
+        assert read(RECIPE, *words) == MEANT | {"checkpointing": "auto"}
+    assert read("checkpointing: auto", "--checkpointing") == {"checkpointing": True}
+    assert read("checkpointing: auto") == {"checkpointing": "auto"}
     given = read(RECIPE, "--lr", "0.5", "--no-checkpointing", "--out=null", "--data", "[x]", "a: b")
     assert given == MEANT | {"lr": 0.5, "checkpointing": False, "out": "null", "data": ("[x]", "a: b")}
 
@@ -138,7 +142,7 @@ def test_a_huge_recipe_is_refused(read):
         ("train --held-out 1", "less than 1"),
         ("train --data a recipe.yaml", "Put a recipe before the options"),
         ("train --lora-merge", "need --lora-rank"),
-        ("train --offload", "Pass both"),
+        ("train --offload --no-checkpointing", "Leave that on"),
         ("train --engine ddp --deepspeed a.json", "Drop one"),
         ("train --out=", "empty name"),
     ],

@@ -84,6 +84,10 @@ def nth_examples(command):
         yield {flag: row["takes"][n % len(row["takes"])] for flag, row in flags.items()}
 
 
+# "auto" recomputes nothing in a run that fits without, so such a run is as it was.
+CHANGED_DEFAULTS = {"train": {"checkpointing": "auto"}}
+
+
 def as_flags(given):
     return {name.replace("_", "-"): json.loads(json.dumps(value)) for name, value in given.items()}
 
@@ -96,7 +100,7 @@ def test_a_command_takes_its_flags_and_keeps_their_defaults(command):
         assert as_flags(parse(options, words, command)) == values
     before = {flag: row["default"] for flag, row in flags_of(command).items()}
     now = as_flags({field.name: default_of(field) for field in dataclasses.fields(options)})
-    assert {flag: now[flag] for flag in before} == before
+    assert {flag: now[flag] for flag in before} == before | CHANGED_DEFAULTS.get(command, {})
     assert "(required)" not in [default for flag, default in now.items() if flag not in before]
 
 

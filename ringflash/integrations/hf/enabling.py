@@ -1,6 +1,6 @@
 """`enable`: it checks a model and its options, and applies the patches."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -23,9 +23,11 @@ from ringflash.integrations.hf.patches import (
     recurrent,
     rope,
     temperature,
-    tokenwise,
+    tiling,
 )
+from ringflash.integrations.hf.patches.auto_checkpointing import AutoCheckpoint
 from ringflash.integrations.hf.patches.decoder import decoder_forward
+from ringflash.integrations.hf.patches.fused import gates, norms, rotation
 from ringflash.integrations.hf.patches.head import forward
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.memory.activation_checkpoint import ActivationCheckpoint
@@ -42,7 +44,7 @@ def enable(
     strategy: str = "balanced",
     tiled_loss: bool = True,
     tiled_mlp: bool = False,
-    checkpointing: bool = False,
+    checkpointing: bool | Literal["auto"] = False,
     offload: bool = False,
     backend: str | None = None,
     precision: str | None = None,
@@ -59,7 +61,8 @@ def enable(
         strategy: how those batches are partitioned, as for `Ring.layout`.
         tiled_loss: given labels, return the loss and no logits, never holding them all.
         tiled_mlp: compute MLPs a tile of tokens at a time, and again in backward.
-        checkpointing: keep only each layer's input and its attention's output for backward.
+        checkpointing: keep only each layer's input and its attention's output for backward. With
+            "auto", only in the layers that do not fit on the GPU, and with tiles and offload if need be.
         offload: keep those in pinned host memory. It needs `checkpointing`.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.
         precision: "fp8" for attention's forward pass, as for `ringflash.attention`. Decoding keeps 16 bits.
@@ -71,18 +74,24 @@ def enable(
     _check_ring(ring, strategy)
     families.check(core, flag("allow_untested", allow_untested))
     decoder = decoder_of(core)
-    mlps = tokenwise.feed_forwards(decoder) if flag("tiled_mlp", tiled_mlp) else []
+    mlps = tiling.feed_forwards(decoder, required=flag("tiled_mlp", tiled_mlp))
     rotaries = rope.exact_frequencies(decoder)
     flag("tiled_loss", tiled_loss)
-    _set_checkpointing(core, checkpointing, offload)  # The last step that can refuse.
+    auto = AutoCheckpoint(core, offload, tiled_mlp, tiled_loss) if checkpointing == "auto" else None
+    _set_checkpointing(core, auto or (ActivationCheckpoint(offload) if checkpointing else None))
 
     remove_overrides(core)
     unshare_config(core)
     attention.use(core, attention.NAMES[None if precision else backend, precision])
     rope.install(rotaries)
-    unfused = [norm for norm in tokenwise.norms(decoder) if not tokenwise.fuse(norm)]
-    if tiled_mlp:
-        tokenwise.tile(decoder, mlps + unfused)
+    unfused = norms.install(decoder, use_kernel=backend != "eager")
+    if backend != "eager":
+        gates.install(mlps)
+        rotation.install(decoder)
+    if tiled_mlp or auto:
+        tiling.tile(decoder, mlps + unfused, always=tiled_mlp)
+    if auto:
+        auto.install()
     temperature.install(decoder)
     recurrent.install(decoder, backend)
     override(decoder, "forward", decoder_forward)
@@ -103,8 +112,12 @@ def options_of(model: nn.Module) -> dict[str, Any] | None:
     return vars(transformer_in(model)).get("ringflash_options")
 
 
-def _check_options(checkpointing: bool, offload: bool, backend: str | None, precision: str | None) -> None:
-    if flag("offload", offload) > flag("checkpointing", checkpointing):
+def _check_options(
+    checkpointing: bool | str, offload: bool, backend: str | None, precision: str | None
+) -> None:
+    if checkpointing != "auto" and not isinstance(checkpointing, bool):
+        raise TypeError(f"checkpointing must be True or False, or 'auto', not {checkpointing!r}.")
+    if flag("offload", offload) and not checkpointing:
         raise ValueError("offload=True moves checkpoints to the host, so it needs checkpointing=True too.")
     checked_backend(backend)
     if is_fp8(precision) and backend not in (None, "hopper"):
@@ -118,13 +131,15 @@ def _check_ring(ring: Ring | None, strategy: str) -> None:
         raise ValueError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}.")
 
 
-def _set_checkpointing(model: PreTrainedModel, checkpointing: bool, offload: bool) -> None:
-    if checkpointing and not layers(model):
+def _set_checkpointing(model: PreTrainedModel, function: ActivationCheckpoint | None) -> None:
+    """The last step that can refuse. "auto" does without where the model cannot be checkpointed."""
+    whole = backbone.backbone_of(model)
+    if function and layers(model) and internals.can_checkpoint(whole):
+        internals.set_checkpointing(whole, function)
+    elif function and not isinstance(function, AutoCheckpoint):
         raise ValueError(f"{type(model).__name__} has no layers that Transformers can checkpoint.")
-    if checkpointing:
-        internals.set_checkpointing(backbone.backbone_of(model), ActivationCheckpoint(offload))
     elif is_checkpointed(model):
-        internals.set_checkpointing(backbone.backbone_of(model), None)
+        internals.set_checkpointing(whole, None)
 
 
 def is_checkpointed(model: nn.Module) -> bool:

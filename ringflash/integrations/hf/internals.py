@@ -19,6 +19,7 @@ CACHE_NAMES = ("cache", "past_key_values")  # the argument's new name and its ol
 CACHE = next(field.name for field in fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
 COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model's **kwargs may hold
 KERNELIZING = ("set_use_kernels", "reset_kernels")  # methods that replace the layers' forwards
+APPLY_GATE = "_apply_gate"  # the experts' method between their two matmuls
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the new name and the old
 
 
@@ -54,6 +55,10 @@ def own_loss(model: PreTrainedModel, function: Callable[..., Any]) -> Iterator[N
         yield
     finally:
         del model._loss_function
+
+
+def can_checkpoint(model: PreTrainedModel) -> bool:
+    return any(hasattr(module, "gradient_checkpointing") for module in model.modules())
 
 
 def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any] | None) -> None:
@@ -108,6 +113,16 @@ def forget_preparation(model: nn.Module) -> None:
 def is_sharded(parameter: Tensor) -> bool:
     """Whether ZeRO 3 or FSDP2 gathers the parameter from all ranks when its module runs."""
     return hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh")
+
+
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    """Under ZeRO 3 a parameter is empty while it is not gathered."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def own_part(parameter: Tensor) -> Tensor:
+    """Under FSDP2, this rank's share of it."""
+    return getattr(parameter, "_local_tensor", parameter)
 
 
 def token_scorer(model: PreTrainedModel) -> nn.Module | None:

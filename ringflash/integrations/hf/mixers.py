@@ -1,11 +1,9 @@
 """Finding a model's recurrent and convolutional layers, which Transformers calls mixers."""
 
-import sys
-from typing import Any
-
 from torch import nn
 
 from ringflash.integrations.hf.mixer_functions import CONVOLUTION, SCANS
+from ringflash.integrations.hf.modules import globals_of
 
 MAKE_MASK = "create_recurrent_attention_mask"  # what a decoder calls to make its mixers' mask
 
@@ -27,12 +25,6 @@ def mixer_fault(decoder: nn.Module) -> str | None:
         if CONVOLUTION not in functions or MAKE_MASK not in globals_of(decoder):
             return f"the convolution of its {name} mixes neighbouring tokens in code of its own"
     return None
-
-
-def globals_of(module: nn.Module) -> dict[str, Any]:
-    """The names that the module's own `forward` sees. FSDP2 gives a module a subclass from elsewhere."""
-    defining = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return vars(sys.modules[defining.__module__])
 
 
 def has_state(mixer: nn.Module) -> bool:

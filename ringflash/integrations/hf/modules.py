@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -95,12 +97,39 @@ def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     return dict(**dict(zip(inspect.signature(function).parameters, args, strict=False)), **kwargs)
 
 
-def remove_overrides(model: nn.Module) -> None:
+def remove_overrides(model: nn.Module, only: str | None = None) -> None:
     for module in model.modules():
         vars(module).pop("ringflash_forwards", None)
         for method, value in list(vars(module).items()):
-            while isinstance(value, _Override):
+            while isinstance(value, _Override) and only in (None, method):
                 value = vars(module)[method] = value.args[-1]
+
+
+def globals_of(module: nn.Module) -> dict[str, Any]:
+    """The names that the module's own `forward` sees. FSDP2 gives a module a subclass from elsewhere."""
+    defining = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return vars(sys.modules[defining.__module__])
+
+
+def intercept(namespace: dict[str, Any], name: str, function: Callable[..., Any]) -> None:
+    """Make a modelling module's `name(...)` call `function(stock_function, ...)`.
+
+    This is done at the call, since a model may have been enabled in another process.
+    """
+    if (stock := namespace.get(name)) is None or getattr(stock, "__module__", None) == __name__:
+        return
+    namespace[name] = lambda *args, **kwargs: function(
+        stock, *args, **kwargs
+    )  # which torch.compile can trace
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:

@@ -6,8 +6,7 @@ in the mask, the one argument that reaches every mixer, also when a checkpoint r
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +18,8 @@ from transformers import PreTrainedModel
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.masks import BatchMask, padding_in, shard_mask_in
 from ringflash.integrations.hf.mixer_functions import CONVOLUTION, FUNCTIONS, SCANS
-from ringflash.integrations.hf.mixers import MAKE_MASK, globals_of, has_state, mixers
-from ringflash.integrations.hf.modules import by_name, override
+from ringflash.integrations.hf.mixers import MAKE_MASK, has_state, mixers
+from ringflash.integrations.hf.modules import by_name, globals_of, intercept, override, setting
 from ringflash.integrations.hf.patches import attention
 
 Forward = Callable[..., Any]
@@ -60,8 +59,8 @@ def _decoder_forward(
     elif arguments.get("use_cache") is None:
         wants_cache = wants_cache or decoder.config.use_cache
     padding = padding_in(arguments.get("attention_mask"))
-    _intercept(globals_of(decoder), MAKE_MASK, _make_mask)
-    with _setting(_in_decoder, _MixerMask(padding, None if wants_cache else where | {"backend": backend})):
+    intercept(globals_of(decoder), MAKE_MASK, _make_mask)
+    with setting(_in_decoder, _MixerMask(padding, None if wants_cache else where | {"backend": backend})):
         return stock(**arguments)
 
 
@@ -92,9 +91,9 @@ def _mixer_forward(mixer: nn.Module, stock: Forward, *args: Any, **kwargs: Any) 
     if internals.has_hub_kernel(mixer):  # A kernel for the whole layer calls none of the functions.
         stock = partial(type(mixer).forward, mixer)
     for name in FUNCTIONS:
-        _intercept(globals_of(mixer), name, partial(_dispatch, name))
+        intercept(globals_of(mixer), name, partial(_dispatch, name))
     calls: Counter[str] = Counter()
-    with _setting(_in_mixer, (mask.options, calls)):
+    with setting(_in_mixer, (mask.options, calls)):
         result = stock(*args, **kwargs)
     convolutions = sum(isinstance(child, nn.Conv1d) for child in mixer.children())
     if calls[CONVOLUTION] < convolutions or (has_state(mixer) and not any(calls[name] for name in SCANS)):
@@ -120,22 +119,3 @@ def _dispatch(name: str, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     options, calls = inside
     calls[name] += 1
     return FUNCTIONS[name](options, *args, **kwargs)
-
-
-class _Replacement(partial):
-    """Stands for a function of a modelling module, and gets that function as its first argument."""
-
-
-def _intercept(namespace: dict[str, Any], name: str, function: Forward) -> None:
-    """This is done at the call, since a model may have been enabled in another process."""
-    if name in namespace and not isinstance(namespace[name], _Replacement):
-        namespace[name] = _Replacement(function, namespace[name])
-
-
-@contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -6,7 +6,7 @@ import transformers
 
 import ringflash
 from ringflash.integrations import hf
-from ringflash.integrations.hf.patches import tokenwise
+from ringflash.integrations.hf.patches import tiling
 from tests import ranks
 from tests.integrations.hf.models import (
     DEVICE,
@@ -32,8 +32,8 @@ def stock_gradients(family="llama", **changes):
 
 @pytest.fixture
 def tiled_calls(monkeypatch):
-    calls, tiled = [], tokenwise.tiled
-    monkeypatch.setattr(tokenwise, "tiled", lambda *args, **kwargs: calls.append(1) or tiled(*args, **kwargs))
+    calls, tiled = [], tiling.tiled
+    monkeypatch.setattr(tiling, "tiled", lambda *args, **kwargs: calls.append(1) or tiled(*args, **kwargs))
     return calls
 
 

@@ -1,7 +1,8 @@
-"""Leaner versions of the modules that treat each token by itself: norms and MLPs."""
+"""MLPs, experts and norms treat each token by itself, so they can run a tile of tokens at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.modules import by_name, is_overridden, layers, override, remove_overrides
 from ringflash.memory.tiles import tiled
 
+Forward = Callable[..., Any]
 
-def feed_forwards(decoder: nn.Module) -> list[nn.Module]:
+wanted = ContextVar("wanted", default=False)
+
+
+def feed_forwards(decoder: nn.Module, required: bool) -> list[nn.Module]:
     """The layers' MLPs, and the modules that hold their experts."""
-    found = [module for layer in layers(decoder) for module in _feed_forwards_in(layer, "")]
-    if not found:
+    found = [module for layer in layers(decoder) for module in feed_forwards_in(layer)]
+    if required and not found:
         raise ValueError(
             "tiled_mlp=True needs MLPs or experts that are modules of their own, and "
             f"{type(decoder).__name__} has none. Leave the option off."
@@ -23,7 +28,7 @@ def feed_forwards(decoder: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _feed_forwards_in(module: nn.Module, name: str) -> Iterator[nn.Module]:
+def feed_forwards_in(module: nn.Module, name: str = "") -> Iterator[nn.Module]:
     if _has_experts(module):
         yield module
     elif (name == "mlp" or type(module).__name__.upper().endswith("MLP")) and not _has_router(module):
@@ -31,7 +36,7 @@ def _feed_forwards_in(module: nn.Module, name: str) -> Iterator[nn.Module]:
         return
     for child_name, child in module.named_children():
         if child_name != "experts" or not _has_experts(module):
-            yield from _feed_forwards_in(child, child_name)
+            yield from feed_forwards_in(child, child_name)
 
 
 def _has_experts(module: nn.Module) -> bool:
@@ -44,57 +49,31 @@ def _has_router(module: nn.Module) -> bool:
     return any("router" in part or "experts" in part for part in parts)
 
 
-def norms(decoder: nn.Module) -> list[nn.Module]:
-    return [module for module in decoder.modules() if type(module).__name__.endswith("RMSNorm")]
-
-
-def fuse(norm: nn.Module) -> bool:
-    """Use PyTorch's fused RMSNorm, which makes no float32 copies, if the module computes just that."""
-    kind: Any = type(norm)
-    if fusible := hasattr(norm, "variance_epsilon") and _is_plain_rms_norm(kind):
-        override(norm, "forward", _fused_norm)
-    return fusible
-
-
-def tile(decoder: nn.Module, modules: list[nn.Module]) -> None:
+def tile(decoder: nn.Module, modules: list[nn.Module], always: bool) -> None:
+    """Unless `always`, tiles are used where they are `wanted`, and without gradients, where they are free."""
     for module in modules:
         internals.gather_as_one(module)  # Ranks differ in their numbers of tiles.
         if not _has_experts(module):
-            override(module, "forward", _tiled_forward)
+            override(module, "forward", partial(_if_wanted, always, _tiled_forward))
     if holders := [module for module in modules if _has_experts(module)]:
         vars(decoder)["ringflash_holders_of_experts"] = holders
-        override(decoder, "forward", _with_tiled_experts)
+        override(decoder, "forward", partial(_with_tiled_experts, always))
 
 
-@cache
-def _is_plain_rms_norm(kind: Any) -> bool:
-    stand_in = nn.Module()
-    weight = torch.linspace(-1, 2, 8, dtype=torch.float32, device="cpu")
-    vars(stand_in).update(weight=weight, variance_epsilon=0.5)
-    x = torch.outer(weight, weight.flip(0))
-    try:
-        return torch.allclose(
-            kind.forward(stand_in, x), nn.functional.rms_norm(x, (8,), weight, 0.5), atol=1e-6
-        )
-    except (AttributeError, TypeError):  # It needs more than a weight and an epsilon.
-        return False
+def _if_wanted(
+    always: bool, in_tiles: Forward, module: nn.Module, stock: Forward, *args: Any, **kwargs: Any
+) -> Tensor:
+    if always or not torch.is_grad_enabled() or wanted.get():
+        return in_tiles(module, stock, *args, **kwargs)
+    return stock(*args, **kwargs)
 
 
-def _fused_norm(norm: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    weight = norm.weight
-    if getattr(stock, "__func__", None) is not type(norm).forward:  # Another kernel, or a user's wrapper.
-        return stock(x, *args, **kwargs)
-    if args or kwargs or (x.dtype, x.device, x.shape[-1:]) != (weight.dtype, weight.device, weight.shape):
-        return stock(x, *args, **kwargs)
-    return nn.functional.rms_norm(x, weight.shape, weight, norm.variance_epsilon).to(x.dtype)
-
-
-def _with_tiled_experts(decoder: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_tiled_experts(always: bool, decoder: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     """Tile the experts, without their router. PEFT may wrap them at any time, and must run in each tile."""
     for holder in vars(decoder)["ringflash_holders_of_experts"]:
         if not is_overridden(holder.experts, "forward"):
-            remove_overrides(holder.experts)
-            override(holder.experts, "forward", _tiled_experts)
+            remove_overrides(holder.experts, "forward")
+            override(holder.experts, "forward", partial(_if_wanted, always, _tiled_experts))
     return stock(*args, **kwargs)
 
 

@@ -1,0 +1,101 @@
+"""RoPE. Attention modules call a module-level function for it, which is replaced inside enabled ones."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ringflash.integrations.hf.modules import globals_of, intercept, override, setting
+from ringflash.integrations.hf.patches.fused import conditions
+
+_FUNCTION = "apply_rotary_pos_emb"
+_in_attention = ContextVar("in_attention", default=False)
+
+
+class _Form(NamedTuple):
+    token_axis: int
+    half: int  # these two as for `kernels.rotated`
+    second: int
+    dtypes: tuple[torch.dtype, ...]  # of the results
+
+
+def install(decoder: nn.Module) -> None:
+    for module in decoder.modules():
+        if type(module).__name__.endswith("Attention") and _FUNCTION in globals_of(module):
+            override(module, "forward", _forward)
+
+
+def _forward(module: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not conditions.takes(args[0] if args else kwargs.get("hidden_states")):
+        return stock(*args, **kwargs)
+    intercept(globals_of(module), _FUNCTION, _rotate)
+    with setting(_in_attention, True):
+        return stock(*args, **kwargs)
+
+
+def _rotate(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`args` are one or two tensors to rotate, and then the cosines and the sines."""
+    if len(args) not in (3, 4) or not conditions.takes(*args) or not _in_attention.get():
+        return stock(*args, **options)
+    *inputs, cos, sin = args
+    kinds, form = tuple((x.ndim, x.shape[-1], x.dtype) for x in args), None
+    if all(type(x) is int for x in options.values()) and not (cos.requires_grad or sin.requires_grad):
+        form = _form_of(stock, kinds, *options.items())
+    if form is None or not all(_fits(x.transpose(1, form.token_axis), cos, sin) for x in inputs):
+        return stock(*args, **options)
+    results = tuple(
+        conditions.kernels()
+        .rotated(x.transpose(1, form.token_axis), cos, sin, form.half, form.second, dtype)
+        .transpose(1, form.token_axis)
+        for x, dtype in zip(inputs, form.dtypes, strict=True)
+    )
+    return results if len(results) == 2 else results[0]
+
+
+def _fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        cos.shape == sin.shape
+        and len(cos) in (1, len(x))
+        and cos.shape[1] == x.shape[1]
+        and x.numel() < 2**31 * x.shape[3]
+    )
+
+
+@functools.cache
+def _form_of(stock: Callable[..., Any], kinds: tuple[Any, ...], *options: tuple[str, int]) -> _Form | None:
+    """`kinds` has each argument's number of dimensions, last size and dtype."""
+    if [kind[0] for kind in kinds] != [4] * (len(kinds) - 2) + [3, 3]:
+        return None
+    columns = kinds[-1][1]
+    cos, sin = (conditions.numbers(2, 5, columns, seed=n).cos() for n in range(2))
+    inputs = [conditions.numbers(2, 5, 3, dim, seed=2 + n).cos() for n, (_, dim, _) in enumerate(kinds[:-2])]
+
+    def run(axis: int, dtypes: list[torch.dtype]) -> list[Tensor]:
+        arguments = [*(x.transpose(1, axis) for x in inputs), cos, sin]
+        results = stock(
+            *(x.to(dtype, copy=True) for x, dtype in zip(arguments, dtypes, strict=True)), **dict(options)
+        )
+        return [x.transpose(1, axis) for x in (results if len(inputs) == 2 else [results])]
+
+    for axis, (half, second) in product(
+        (2, 1), [(columns // 2, columns // 2), (columns // 2, 0), (columns, 0)]
+    ):
+        try:
+            found = zip(run(axis, [torch.float64] * len(kinds)), inputs, strict=True)
+            if all(conditions.agree(got, _reference(x, cos, sin, half, second), 1e-4) for got, x in found):
+                return _Form(
+                    axis, half, second, tuple(x.dtype for x in run(axis, [kind[2] for kind in kinds]))
+                )
+        except Exception:  # The shapes do not fit this form, or the function needs a GPU.
+            continue
+    return None
+
+
+def _reference(x: Tensor, cos: Tensor, sin: Tensor, half: int, second: int) -> Tensor:
+    a, b, rest = x.split([half, half, x.shape[3] - 2 * half], 3)
+    (cos_a, cos_b), (sin_a, sin_b) = ([y[:, :, None, n : n + half] for n in (0, second)] for y in (cos, sin))
+    return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b, rest], 3)

@@ -1,0 +1,114 @@
+"""Kernels replace the usual norms, gates and RoPE, and nothing that computes anything else.
+
+The models are float32, so that a wrong form shows. On a CPU the kernels run in Triton's interpreter.
+"""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from ringflash.integrations import hf
+from ringflash.integrations.hf.patches.fused import conditions
+from ringflash.kernels import tokenwise
+from ringflash.memory import tiles
+from tests.integrations.hf.models import assert_same, build, documents, on_device
+from tests.integrations.hf.test_enabling import expected, flattened, step
+
+TEXTS = documents(9, 5)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    counts = Counter()
+    for name in ("gated", "rms_norm", "rotated"):
+
+        def counted(*args, name=name, kernel=getattr(tokenwise, name)):  # noqa: B008
+            counts[name] += 1
+            return kernel(*args)
+
+        monkeypatch.setattr(tokenwise, name, counted)
+    return counts
+
+
+@pytest.fixture
+def in_float32(monkeypatch):
+    monkeypatch.setattr(conditions, "has_kernels", lambda *_: True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "counts"),
+    [
+        ("llama", {}, (2, 5, 4)),
+        ("gemma3_text", {}, (2, 13, 4)),  # GELU, and norms with an offset
+        ("phi3", {"partial_rotary_factor": 0.5}, (2, 5, 4)),  # one projection for gate and up
+        ("qwen3_5_text", {}, (2, 7, 2)),
+        ("mixtral", {"experts_implementation": "batched_mm"}, (2, 5, 4)),
+        ("gpt_oss", {"experts_implementation": "batched_mm"}, (0, 5, 4)),  # a clamped gate, and half tables
+        ("cohere2", {}, (2, 0, 0)),  # neighbours are rotated together
+        ("llama", {"hidden_act": "gelu"}, (0, 5, 4)),  # with the error function
+    ],
+    ids=str,
+)
+def test_the_usual_forms_run_on_kernels_and_equal_stock(calls, in_float32, family, changes, counts):
+    want = expected(build(family, **changes), TEXTS)
+    assert_same(step(hf.enable(build(family, **changes)), flattened(TEXTS)), want)
+    assert (calls["gated"], calls["rms_norm"], calls["rotated"]) == counts
+    calls.clear()
+    assert_same(expected(build(family, **changes), TEXTS), want, 1e-5)
+    assert not calls
+
+
+def test_they_run_in_tiles_and_in_recomputations(calls, in_float32, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_TOKENS", 8)
+    model = hf.enable(build(), checkpointing=True, tiled_mlp=True)
+    assert_same(step(model, flattened(TEXTS)), expected(build(), TEXTS))
+    assert calls == {"gated": 8, "rms_norm": 9, "rotated": 8}
+
+
+def test_the_eager_back_end_runs_no_kernel(calls, in_float32):
+    step(hf.enable(build(), backend="eager"), flattened(TEXTS))
+    assert not calls
+
+
+class Clamped(nn.Module):
+    def forward(self, x):
+        return nn.functional.silu(x.clamp(max=500))
+
+
+def halve_the_activation(mlp):
+    mlp.act_fn.register_forward_hook(lambda module, args, out: out / 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        halve_the_activation,
+        lambda mlp: setattr(mlp, "act_fn", Clamped()),
+        lambda mlp: setattr(mlp, "act_fn", nn.PReLU().to(mlp.up_proj.weight.device)),
+        lambda mlp: setattr(mlp.act_fn, "forward", torch.tanh),
+        lambda mlp: setattr(mlp, "forward", lambda x: 2 * type(mlp).forward(mlp, x)),
+    ],
+)
+def test_an_mlp_that_is_changed_after_a_step_runs_as_it_is(calls, in_float32, change):
+    model, stock = hf.enable(build()), build()
+    model(**on_device(flattened(TEXTS)))
+    calls.clear()
+    for changed in (model, stock):
+        change(changed.model.layers[0].mlp)
+    assert_same(step(model, flattened(TEXTS)), expected(stock, TEXTS))
+    assert calls["gated"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_in_bfloat16_they_are_no_less_accurate_than_stock(calls, family, autocast):
+    texts, shape = documents(300, 100), {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 512}
+    want, errors = expected(build(family, **shape), texts), []
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        stock, model = (build(family, **shape).to(None if autocast else torch.bfloat16) for _ in range(2))
+        for got in expected(stock, texts), step(hf.enable(model), flattened(texts)):
+            errors.append(sum(float((got[name] - x).norm() / x.norm()) for name, x in want.items()))
+    assert errors[1] <= 1.1 * errors[0] and calls["rms_norm" if not autocast else "gated"]
