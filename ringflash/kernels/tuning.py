@@ -75,24 +75,26 @@ def _stored(device: torch.device) -> dict[str, Choice]:
         return _read(path(device))
     except (FileNotFoundError, ImportError):
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         warnings.warn(
-            f"Ignoring a tuning file: {error} Run `ringflash tune` again.", RuntimeWarning, stacklevel=2
+            f"Ignoring a tuning file, {path(device)}: {error}. Run `ringflash tune` again.",
+            RuntimeWarning,
+            stacklevel=2,
         )
         return {}
 
 
 def _read(file: Path) -> dict[str, Choice]:
-    record = textfiles.parse_json(file.read_text("utf-8-sig"), str(file))
+    record = json.loads(file.read_bytes(), object_pairs_hook=textfiles.unique_keys)
     if (
         not isinstance(record, dict)
         or record.get("format") != FORMAT
         or not isinstance(record.get("choices"), dict)
     ):
-        raise ValueError(f"{file} is not in format {FORMAT}.")
+        raise ValueError(f"it is not in format {FORMAT}")
     for key, value in record["choices"].items():
         if not _is_allowed(key.partition(" ")[0], value):
-            raise ValueError(f"{file} has {value!r:.40} for {key!r:.60}.")
+            raise ValueError(f"it has {value!r:.40} for {key!r:.60}")
     return {
         key: value if isinstance(value, str) else tuple(value) for key, value in record["choices"].items()
     }

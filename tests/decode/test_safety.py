@@ -171,7 +171,7 @@ K, NEW, TABLE = zeros(2, 8, 2, 16), zeros(2, 1, 2, 16), zeros(8, 8)
         ({"lengths": zeros(3, dtype=torch.int32)}, r"lengths has shape \(3,\), but must be \(2\)"),
         ({"starts": torch.zeros(2, dtype=torch.int32, device="meta")}, "move them to one device"),
         ({"lengths": 1, "new": (NEW, None)}, "new values must be a tensor"),
-        ({"rotary": Rotary(TABLE, TABLE)}, "pass it with new"),
+        ({"rotary": Rotary(TABLE, TABLE)}, "so it needs new and no positions"),
         ({"lengths": 4, "new": (NEW, NEW), "rotary": Rotary(TABLE[:4], TABLE[:4])}, "Position 4 is past"),
         ({"lengths": 4, "new": (NEW, NEW), "rotary": Rotary(*[zeros(8, 16)] * 2)}, "take 1 to 8 columns"),
         ({"window": 0}, "window must be at least 1"),
@@ -180,8 +180,8 @@ K, NEW, TABLE = zeros(2, 8, 2, 16), zeros(2, 1, 2, 16), zeros(8, 8)
         ({"splits": 513}, "at most 512"),
         ({"backend": "hopper"}, "not 'hopper'"),
         (
-            {"q": zeros(2, 1, 1, 512), "cache": Cache(*zeros(2, 2, 8, 1, 512)), "backend": "portable"},
-            "up to 256, not 512",
+            {"q": zeros(2, 1, 1, 520), "cache": Cache(*zeros(2, 2, 8, 1, 520)), "backend": "portable"},
+            "up to 512, or 256 in float32, not 520",
         ),
     ],
 )
