@@ -20,8 +20,11 @@ KINDS = [
     ((192, 128), HALF, ("alibi", "deterministic")),
     ((256, 256), HALF, ("dropout",)),
     ((24, 40), torch.float32, OPTIONS),
-    *[((128, 128), HALF, options) for options in [(), ("alibi",), ("softcap",), ("dropout",)] * GPU],
-    *[(dims, HALF, ()) for dims in [(96, 96), (256, 256), (192, 128)] * GPU],
+    *[
+        ((128, 128), HALF, options)
+        for options in [(), ("deterministic",), ("alibi",), ("softcap",), ("dropout",)] * GPU
+    ],
+    *[(dims, HALF, ()) for dims in [(96, 96), (256, 256), (192, 128), (512, 512)] * GPU],
 ]
 
 
@@ -129,4 +132,4 @@ def check(call, backend, run=None):
 
 
 def takes(backend, kind):
-    return backend != "hopper" or kind[1] != torch.float32
+    return backend != "hopper" or (kind[1] != torch.float32 and max(kind[0]) <= 256)

@@ -50,7 +50,7 @@ def built_in(q: Tensor, keys: Tensor, values: Tensor, paged: bool = False) -> Ti
     if other := (_PAGED_TILES if paged else _OTHER_TILES).get((width, *kind)):
         return other
     tiles = _TILES[kind]
-    shrink = (2 if width > 128 else 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
+    shrink = max(width // 128, 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
     if len(q) * values.shape[2] > 2 * current_target().processors and kind[1] == 2:
         # Many short programs: several small ones then share a multiprocessor.
         tiles = Tiles(64, 2, 2, 4) if kind[0] == 16 else tiles._replace(stages=2)
@@ -134,7 +134,7 @@ def _width(q: Tensor, values: Tensor) -> int:
 
 
 def _row_tile(q: Tensor, values: Tensor) -> int:
-    most = 16 if q.dtype == torch.float32 else 64 if _width(q, values) <= 128 else 32
+    most = 16 if q.dtype == torch.float32 else min(8192 // _width(q, values), 64)
     return min(tile_width(_rows(q, values)), most)
 
 

@@ -40,8 +40,8 @@ def encode_kv(k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Te
 class ForwardAccumulator:
     """Merges KV blocks into one (m, l, O) state. The result is rounded once.
 
-    `early` marks the tiles of queries that see only the first block, and finish there. If it is given, each
-    `add_block` needs a single mask with no `blind_queries`, and the final one needs `last=True`.
+    `last_blocks` lets queries finish `Early`. If it is given, each `add_block` needs at most one mask, with
+    no `blind_queries`, and the final one needs `last=True`.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class ForwardAccumulator:
         value_dim: int,
         params: AttentionParams,
         positions: Tensor | None,
-        early: Tensor | None = None,
+        last_blocks: Tensor | None = None,
     ) -> None:
         batch, tokens, heads, _ = q.shape
         self._backend, self._params = backend, params
@@ -60,8 +60,8 @@ class ForwardAccumulator:
             self._queries = self._queries._replace(q=_fp8().quantize(q, True))
         lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
         self._result = Result(q.new_empty(batch, tokens, heads, value_dim), lse)
-        if early is not None:
-            self._queries = self._queries._replace(early=Early(early, self._result))
+        if last_blocks is not None:
+            self._queries = self._queries._replace(early=Early(last_blocks, -1, self._result))
         self._state: State | None = None
         self._finished = False
 
@@ -69,6 +69,8 @@ class ForwardAccumulator:
         self, k: Tensor, v: Tensor, masks: Sequence[BlockMask], positions: Tensor | None, last: bool = False
     ) -> None:
         """Merge one block. For the `last` one, the kernel writes the result, saving a pass over memory."""
+        if early := self._queries.early:
+            self._queries = self._queries._replace(early=early._replace(block=early.block + 1))
         if not (k.numel() and self._queries.q.numel()):
             return
         for mask in masks:

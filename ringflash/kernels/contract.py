@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ringflash.masks.spec import BlockMask
+from ringflash.masks.tile_order import TILE
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # the maximum of no scores: finite, so that a query without keys gives no NaN
-LARGEST_TILE = 128  # Positions, dropout's codes and stats are padded so that kernels can read whole tiles
+LARGEST_TILE = TILE  # Positions, dropout's codes and stats are padded so that kernels can read whole tiles
 
 
 class AttentionParams(NamedTuple):
@@ -72,9 +73,10 @@ class Result(NamedTuple):
 
 
 class Early(NamedTuple):
-    """Queries that see keys of the first block only. A back end may finish them there, and then skip them."""
+    """A back end may finish queries in the last block in which they see keys, and skip them from then on."""
 
-    tiles: Tensor  # int32: 1 for each such tile of LARGEST_TILE queries
+    last_blocks: Tensor  # int32: that block's number, for each tile of LARGEST_TILE queries
+    block: int  # the number of this one
     result: Result  # the one that the last block writes
 
 

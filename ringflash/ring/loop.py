@@ -30,7 +30,7 @@ class RingAttention(NamedTuple):
         q, k, v = plan.live.zero_padding(q, k, v)
         kv = KVPrefetcher(plan, encode_kv(k, v, params))
         accumulator = ForwardAccumulator(
-            backend, q, v.shape[3], params, plan.steps[0].positions, plan.early_tiles
+            backend, q, v.shape[3], params, plan.steps[0].positions, plan.last_blocks
         )
         with in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature):
             for n, step in enumerate(plan.steps):

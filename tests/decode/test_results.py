@@ -34,6 +34,7 @@ def test_each_row_sees_its_own_length_and_no_unwritten_slot(backend, splits):
         ((14, 2), (80, 80), 11, HALF),
         ((3, 3), (192, 128), 2, HALF),
         ((2, 1), (256, 256), 1, torch.float16),
+        ((8, 1), (512, 512), 3, HALF),
         ((6, 1), (24, 40), 5, torch.float32),
     ],
 )

@@ -90,14 +90,14 @@ def test_a_shape_goes_to_the_back_end_that_was_tuned_for_it():
 
 
 def test_a_head_too_large_for_the_kernels_is_refused_by_name_and_runs_by_default():
-    q, k, v, _ = inputs(4, dims=(264, 8))
+    q, k, v, _ = inputs(4, dims=(520, 8))
     assert ringflash.attention(q, k, v).shape == (1, 4, 4, 8)
-    with pytest.raises(ValueError, match="up to 256, not 264"):
+    with pytest.raises(ValueError, match="up to 512, or 256 in float32, not 520"):
         ringflash.attention(q, k, v, backend="portable")
 
 
 def test_a_gpu_call_that_falls_to_eager_says_so_once(untried):
-    x = inputs(1, dims=(512, 512))[0]
+    x = inputs(1, dims=(576, 576))[0]
     on_gpu = x if x.is_cuda else SimpleNamespace(is_cuda=True, device=x.device, dtype=x.dtype, shape=x.shape)
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
@@ -107,7 +107,7 @@ def test_a_gpu_call_that_falls_to_eager_says_so_once(untried):
         assert choice.choose_backend(on_gpu, x, "eager") is eager and not caught
         assert [choice.choose_backend(on_gpu, x) for _ in range(2)] == [eager, eager]
     [said] = caught
-    assert "plain PyTorch" in str(said.message) and "up to 256, not 512" in str(said.message)
+    assert "plain PyTorch" in str(said.message) and "not 576" in str(said.message)
 
 
 @pytest.mark.parametrize("dims", [(80, 80), (192, 128), (256, 256)])

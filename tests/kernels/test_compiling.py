@@ -27,10 +27,6 @@ def assert_fit(backend, gpu, *cases, triton=""):
         assert kernel["shared"] <= SHARED_BYTES[gpu] and kernel["tensor_memory"] <= 512, kernel
 
 
-def test_hopper_compiles():
-    assert_fit("hopper", "sm_90", "128")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("triton", TRITONS, ids=lambda folder: os.path.basename(folder) or "installed")
 def test_hopper_compiles_for_every_kind_of_call(triton):

@@ -28,7 +28,7 @@ def assert_close(results, expected):
 @pytest.mark.parametrize("kind", calls.KINDS, ids=calls.kind_name)
 def test_any_call_matches(backend, kind):
     if not calls.takes(backend, kind):
-        pytest.skip("hopper takes no float32")
+        pytest.skip("hopper takes neither float32 nor heads above 256")
     interpreted = backend == "portable" and not GPU
 
     @settings(max_examples=5 if interpreted else 25)
@@ -55,6 +55,13 @@ def test_ranges_of_several_tiles_match(backend, mask):
 def test_any_heads_match(backend, heads):
     tensors = inputs(33, heads=heads)
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(33, causal=True))
+
+
+@pytest.mark.parametrize("dims", [(512, 512), (320, 64)])
+def test_heads_above_256_match(backend, dims):
+    tensors = inputs(70, heads=(2, 1), dims=dims)
+    chosen = None if backend == "hopper" else backend  # The default must find its way to portable.
+    assert_matches(results_of(chosen, *tensors, causal=True), *tensors, visible(70, causal=True))
 
 
 def test_the_last_query_sees_the_last_key(backend):

@@ -34,10 +34,10 @@ def test_every_strategy_and_mask_matches(size, head_parallel):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_queries_that_see_no_other_ranks_keys_may_finish_early(backend):
+def test_queries_may_finish_in_the_last_step_in_which_they_see_keys(backend):
     documents = (200, 190, 30, 150, 100, 230)
     partition = partition_tokens(900, 3, documents, "contiguous")
-    assert RingPlan(partition, MaskSpec(True), 1, torch.device("cpu")).early_tiles.tolist() == [0, 1, 1]
+    assert RingPlan(partition, MaskSpec(True), 1, torch.device("cpu")).last_blocks.tolist() == [1, 0, 0]
     ranks.run(3, contiguous_documents, list(documents), backend)
 
 

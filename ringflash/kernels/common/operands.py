@@ -9,7 +9,8 @@ from ringflash.kernels.contract import Keys, Queries, Result, State
 
 # Triton must not specialise the attention kernels on these, or a new length would compile a new kernel.
 RUN_TIME_ARGUMENTS = ["mask_rows", "n_queries", "n_keys", "heads", "group", "heads_per_program"]
-RUN_TIME_ARGUMENTS += ["heads_per_wave", "has_early", "has_state", "is_final"]
+RUN_TIME_ARGUMENTS += ["heads_per_wave", "block", "has_state", "is_final"]
+RUN_TIME_ARGUMENTS += ["entries", "sets", "sets_per_wave", "tasks_per_program"]
 
 
 class Aligned(NamedTuple):
@@ -53,5 +54,5 @@ def state_and_result(queries: Queries, before: State | None, after: State | Resu
 
 
 def early_tiles(queries: Queries, keys: Keys) -> tuple[Tensor, int]:
-    """The arguments of `tile_ranges.is_early`: the table or a placeholder, and 1 if it is the table."""
-    return (queries.early.tiles, 1) if queries.early else (keys.mask.by_query, 0)
+    """The arguments of `tile_ranges.finishes`: the table and the block's number, or a placeholder and -1."""
+    return queries.early[:2] if queries.early else (keys.mask.by_query, -1)

@@ -43,25 +43,19 @@ class Grid(NamedTuple):
     heads_per_wave: int
 
 
-def query_grid(q: Tensor, k: Tensor, tile: int, heads_per_program: int = 1) -> Grid:
+def query_grid(q: Tensor, k: Tensor, tile: int) -> Grid:
     """For tiles of queries. Query heads that share a KV head run in the same wave."""
     batch, tokens, heads, _ = q.shape
-    return _grid(
-        batch * heads, -(-tokens // tile), heads_per_program, max(heads // k.shape[2] // heads_per_program, 1)
-    )
+    return _grid(batch * heads, -(-tokens // tile), 1, heads // k.shape[2])
 
 
 def key_grid(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> Grid:
     """For tiles of keys. If deterministic, one program sums dK and dV over all of a KV head's queries."""
     (batch, _, heads, _), (_, tokens, kv_heads, _) = q.shape, keys.k.shape
     group, tiles = heads // kv_heads, -(-tokens // tile)
-    heads_per_program = group if deterministic else choose_heads_per_program(group, batch * heads * tiles)
-    return _grid(batch * heads, tiles, heads_per_program, 1)
-
-
-def choose_heads_per_program(heads: int, tasks: int) -> int:
-    """With enough tasks, two heads share one prologue and epilogue. More would crowd the L2 cache."""
-    return 2 if heads % 2 == 0 and tasks >= 10 * current_target().processors else 1
+    # With enough tasks, two heads share one prologue and epilogue. More would crowd the L2 cache.
+    in_pairs = group % 2 == 0 and batch * heads * tiles >= 10 * current_target().processors
+    return _grid(batch * heads, tiles, group if deterministic else 1 + in_pairs, 1)
 
 
 def _grid(heads: int, tiles: int, heads_per_program: int, unit: int) -> Grid:
@@ -81,12 +75,20 @@ def work_tile_of(
 ) -> WorkTile:
     """This program's tile. Under a causal mask, late queries and early keys have the most work."""
     tiles = (tokens + TILE - 1) // TILE
-    left = tl.num_programs(0) - 1 - tl.program_id(0)  # counted from the end, so the last wave is full
-    first_set, left = left // (heads_per_wave * tiles) * heads_per_wave, left % (heads_per_wave * tiles)
-    heads_per_wave = tl.minimum(heads_per_wave, tl.num_programs(0) // tiles - first_set)
-    batch_head = (first_set + left % heads_per_wave) * heads_per_program
-    tile = left // heads_per_wave if LATE_FIRST else tiles - 1 - left // heads_per_wave
+    head_set, rank = in_waves(tl.program_id(0), tiles, tl.num_programs(0) // tiles, heads_per_wave)
+    batch_head, tile = head_set * heads_per_program, tiles - 1 - rank if LATE_FIRST else rank
     return WorkTile(batch_head // heads, batch_head % heads, batch_head % heads // group, tile * TILE)
+
+
+@triton.jit
+def in_waves(
+    index: tl.tensor, tiles: tl.tensor, sets: tl.tensor, sets_per_wave: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The set of heads of the `index`-th task, and how many of that set's tiles come before its own."""
+    left = tiles * sets - 1 - index  # counted from the end, so the last wave is full
+    first_set, left = left // (sets_per_wave * tiles) * sets_per_wave, left % (sets_per_wave * tiles)
+    sets_per_wave = tl.minimum(sets_per_wave, sets - first_set)
+    return first_set + left % sets_per_wave, tiles - 1 - left // sets_per_wave
 
 
 @triton.jit
@@ -117,9 +119,11 @@ def tile_range_of(
 
 
 @triton.jit
-def is_early(table: tl.tensor, has_table: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """1 if the queries from `first` on are `contract.Early`, or else 0."""
-    return tl.load(table + first // LARGEST_TILE, has_table > 0, 0)
+def finishes(last_blocks: tl.tensor, block: tl.tensor, is_final: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """Whether this launch writes the result of the queries from `first` on; see `contract.Early`."""
+    return tl.where(
+        block < 0, is_final > 0, tl.load(last_blocks + first // LARGEST_TILE, block >= 0) == block
+    )
 
 
 @triton.jit

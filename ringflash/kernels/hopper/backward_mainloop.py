@@ -55,6 +55,7 @@ class Program(NamedTuple):
     kv_heads: gl.tensor
     heads_per_program: gl.tensor
     scale: gl.tensor
+    turns: Any  # None unless deterministic
 
 
 class Pipelines(NamedTuple):
@@ -64,7 +65,7 @@ class Pipelines(NamedTuple):
     queries: Pipeline  # an item takes two slots: q, then dout
     stats: gl.shared_memory_descriptor  # LSE and delta, with the slots and mbarriers of `queries`
     exchange: Pipeline
-    dq: Any  # a Pipeline, unless dQ is left to another kernel
+    dq: Pipeline
 
 
 @gluon.jit
@@ -73,11 +74,17 @@ def iterations_of(prog: Program) -> gl.tensor:
 
 
 @gluon.jit
+def _place(prog: Program, n: gl.tensor) -> gl.tensor:
+    """Programs that take turns begin at the last queries, which those of earlier keys then reach first."""
+    return n if prog.turns is None else iterations_of(prog) - 1 - n
+
+
+@gluon.jit
 def head_and_row(prog: Program, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The query head and the first query of iteration n."""
-    tile = n.to(gl.uint32) // prog.heads_per_program.to(gl.uint32)
-    nth_head = n.to(gl.uint32) % prog.heads_per_program.to(gl.uint32)
-    return prog.work.head + nth_head.to(gl.int32), prog.q_range.start + tile.to(gl.int32) * 64
+    tile = (_place(prog, n).to(gl.uint32) // prog.heads_per_program.to(gl.uint32)).to(gl.int32)
+    nth_head = _place(prog, n).to(gl.uint32) % prog.heads_per_program.to(gl.uint32)
+    return prog.work.head + nth_head.to(gl.int32), prog.q_range.start + tile * 64
 
 
 @gluon.jit
@@ -139,7 +146,7 @@ def _score_gradients(
     x, cap_slope = logits(warpgroup_mma_wait(1, deps=[s]), mod, slope, query, key, True)
     p = weights(x, mod, lse[None, :])
     heads = prog.heads_per_program
-    if not within(n, prog.q_range.full_from * heads, prog.q_range.full_to * heads):
+    if not within(_place(prog, n), prog.q_range.full_from * heads, prog.q_range.full_to * heads):
         lo, hi = load_spans(prog.spans, prog.n_keys, keys)
         p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
     delta = pipes.stats.index(slot + 1).slice(ROW, ROWS).load(BY_COLUMN)
@@ -153,9 +160,7 @@ def _half_of(x: gl.shared_memory_descriptor, WG: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def narrow_mainloop(
-    prog: Program, pipes: Pipelines, mod: ScoreMod, WITH_DQ: gl.constexpr, WG: gl.constexpr
-) -> Any:
+def narrow_mainloop(prog: Program, pipes: Pipelines, mod: ScoreMod, WG: gl.constexpr) -> Any:
     """For head sizes up to 128. Each warpgroup takes 64 of the 128 keys, and half of dQ.
 
     dQ needs both warpgroups' dS, so it is computed one iteration late. Then neither waits for the other, and
@@ -167,8 +172,7 @@ def narrow_mainloop(
         barrier_arrive(PINGPONG)
     for n in range(iterations_of(prog)):
         s = _start_scores(pipes, n, 64 * WG, 0, 64)
-        if WITH_DQ:
-            _store_dq(pipes, dq, n - 2, WG)
+        _store_dq(pipes, dq, n - 2, WG)
         if TAKE_TURNS:
             barrier_sync(PINGPONG + WG)
         p, ds = _score_gradients(prog, pipes, mod, n, s, 64 * WG, 0, 64)
@@ -177,28 +181,23 @@ def narrow_mainloop(
         q, dout = _q_and_dout(pipes, n)
         p, ds_operand = left_operand(p, dout), left_operand(ds, q)
         dv_sum = warpgroup_mma(p, dout, dv, is_async=True)
-        if WITH_DQ:
-            wait_full(pipes.exchange, n - 1, n > 0)  # Both are then also done reading dS of n - 2.
-            pipes.exchange.slots.index(n & 1).slice(64 * WG, 64).store(ds)
-            dq_sum = _start_dq(pipes, n - 1, WG)
+        wait_full(pipes.exchange, n - 1, n > 0)  # Both are then also done reading dS of n - 2.
+        pipes.exchange.slots.index(n & 1).slice(64 * WG, 64).store(ds)
+        dq_sum = _start_dq(pipes, n - 1, WG)
         dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        if WITH_DQ:
-            dv, dk, dq, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq_sum, p, ds_operand])
-            _commit_dq(pipes, n - 2, WG)
-            mark_full(pipes.exchange, n)  # This shares dQ's fence, which takes hundreds of cycles.
-        else:
-            dv, dk, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, p, ds_operand])
+        dv, dk, dq, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq_sum, p, ds_operand])
+        _commit_dq(pipes, n - 2, WG)
+        mark_full(pipes.exchange, n)  # This shares dQ's fence, which takes hundreds of cycles.
         release(pipes.queries, n)
     if TAKE_TURNS and WG == 0:
         barrier_sync(PINGPONG)
-    if WITH_DQ:
-        last = iterations_of(prog) - 1
-        wait_full(pipes.exchange, last)
-        dq_sum = _start_dq(pipes, last, WG)
-        _store_dq(pipes, dq, last - 1, WG)
-        _commit_dq(pipes, last - 1, WG)
-        _store_dq(pipes, warpgroup_mma_wait(0, deps=[dq_sum]), last, WG)
-        _commit_dq(pipes, last, WG)
+    last = iterations_of(prog) - 1
+    wait_full(pipes.exchange, last)
+    dq_sum = _start_dq(pipes, last, WG)
+    _store_dq(pipes, dq, last - 1, WG)
+    _commit_dq(pipes, last - 1, WG)
+    _store_dq(pipes, warpgroup_mma_wait(0, deps=[dq_sum]), last, WG)
+    _commit_dq(pipes, last, WG)
     return dk, dv
 
 
@@ -228,9 +227,7 @@ def _commit_dq(pipes: Pipelines, n: gl.tensor, WG: gl.constexpr) -> None:
 
 
 @gluon.jit
-def wide_mainloop(
-    prog: Program, pipes: Pipelines, mod: ScoreMod, WITH_DQ: gl.constexpr, WG: gl.constexpr
-) -> Any:
+def wide_mainloop(prog: Program, pipes: Pipelines, mod: ScoreMod, WG: gl.constexpr) -> Any:
     """For larger heads. Both warpgroups take the same 64 keys, half the queries and half of dK and dV.
 
     No shared memory is left for dQ, so it is staged in the slots that held this iteration's q and dout.
@@ -248,14 +245,10 @@ def wide_mainloop(
         barrier_sync(BOTH_WARPGROUPS)
         dv_sum = warpgroup_mma(whole_p, _half_of(dout, WG), dv, is_async=True)
         dk_sum = warpgroup_mma(whole_ds, _half_of(q, WG), dk, is_async=True)
-        if WITH_DQ:
-            dq = start_matmul(whole_ds.permute((1, 0)), _half_of(_resident(pipes.k, n), WG))
-            dv, dk, dq = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq])
-            barrier_sync(BOTH_WARPGROUPS)
-            tile(pipes.dq, n).slice(dq.shape[1] * WG, dq.shape[1], dim=1).store(dq)
-            fence_async_shared()
-            mark_full(pipes.dq, n)
-        else:
-            dv, dk = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
-            release(pipes.queries, n)
+        dq = start_matmul(whole_ds.permute((1, 0)), _half_of(_resident(pipes.k, n), WG))
+        dv, dk, dq = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq])
+        barrier_sync(BOTH_WARPGROUPS)
+        tile(pipes.dq, n).slice(dq.shape[1] * WG, dq.shape[1], dim=1).store(dq)
+        fence_async_shared()
+        mark_full(pipes.dq, n)
     return dk, dv

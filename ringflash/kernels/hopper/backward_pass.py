@@ -1,10 +1,11 @@
 """The backward kernel: a program holds BLOCK_N keys, and accumulates their dK and dV in registers.
 
 A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and 1) compute. Another warp
-adds each tile's dQ to global memory by TMA. The order of those additions varies from run to run, so a
-deterministic call leaves dQ to the portable kernel.
+adds each tile's dQ to global memory by TMA. In a deterministic call, programs take turns at that, in the
+order of their keys.
 """
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS
 from ringflash.kernels.common.score_mod import ScoreMod
-from ringflash.kernels.common.tile_ranges import key_grid, padded, spans_of, tile_range_of, work_tile_of
+from ringflash.kernels.common.tile_ranges import TileRange, padded, spans_of, tile_range_of
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.hopper.backward_mainloop import (
     Pipelines,
@@ -35,10 +36,11 @@ from ringflash.kernels.hopper.pipeline import (
     slots_for,
     stage_of,
     tma_descriptor,
+    wait_for_writes,
     wait_full,
     width_of,
 )
-from ringflash.kernels.portable.backward_pass import add_dq
+from ringflash.kernels.hopper.schedule import Schedule, backward_schedule, task_of
 
 
 def backward(
@@ -48,9 +50,14 @@ def backward(
     _, n_queries, heads, dim = q.shape
     width = max(width_of(q), width_of(keys.v))
     block_n = 64 if width > 128 else 128
-    grid = key_grid(q, keys, block_n, params.deterministic)
+    schedule, heads_per_program = backward_schedule(q, keys, block_n, params.deterministic)
+    if not schedule.entries:
+        return
+    turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
+    if params.deterministic:
+        turns = torch.zeros(1 + stats.numel() // (2 * 64), dtype=torch.int32, device=q.device)
     _launch(
-        grid.programs,
+        schedule.entries * schedule.sets,
         *(tma_descriptor(x, 64, width) for x in (q, dout)),
         *(tma_descriptor(x, block_n) for x in (keys.k, keys.v)),
         unchecked_descriptor(stats, (stats.numel(),), (1,), (64,)),
@@ -64,14 +71,12 @@ def backward(
         n_keys,
         heads,
         heads // kv_heads,
-        grid.heads_per_program,
-        grid.heads_per_wave,
+        heads_per_program,
+        *schedule,
+        turns,
         dim,
         value_dim,
-        not params.deterministic,
     )
-    if params.deterministic:
-        add_dq(queries, keys, params, dout, stats, sums.dq, hardware_tanh=True)
 
 
 @gluon.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
@@ -92,29 +97,41 @@ def backward_kernel(
     heads: gl.tensor,
     group: gl.tensor,
     heads_per_program: gl.tensor,
-    heads_per_wave: gl.tensor,
+    order: gl.tensor,
+    entries: gl.tensor,
+    sets: gl.tensor,
+    sets_per_wave: gl.tensor,
+    turns: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
-    WITH_DQ: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
-    work = work_tile_of(n_keys, heads, group, heads_per_program, heads_per_wave, BLOCK_N, False)
+    # A program that waits its turn must only wait for programs that have started.
+    index = gl.program_id(0) if turns is None else gl.atomic_add(turns, 1, sem="relaxed")
+    schedule = Schedule(order, entries, sets, sets_per_wave)
+    work = task_of(index, schedule, n_keys, heads, group, heads_per_program, BLOCK_N)
+    if work.first >= n_keys:
+        return
     spans = spans_of(by_key, mask_rows, work.batch, n_keys)
     q_range = tile_range_of(spans, n_keys, work.first, BLOCK_N, 64, 64)
+    if turns is not None:  # Keys that no query sees must still pass the turn on, within a tile of queries.
+        is_inside = gl.load(spans + work.first) > q_range.start
+        count = gl.maximum(q_range.count, is_inside.to(gl.int32))
+        q_range = TileRange(q_range.start, count, q_range.full_from, q_range.full_to)
     if q_range.count == 0:
         return
 
-    prog = Program(work, q_range, spans, n_queries, n_keys, heads, heads // group, heads_per_program, scale)
-    queries = new_pipeline(slots_for(Q, 4), 2, 1, 1 if BLOCK_N == 64 and WITH_DQ else 2)
+    prog = Program(
+        work, q_range, spans, n_queries, n_keys, heads, heads // group, heads_per_program, scale, turns
+    )
+    queries = new_pipeline(slots_for(Q, 4), 2, 1, 1 if BLOCK_N == 64 else 2)
     # The warpgroups exchange dS through this buffer. In the wide loop they also exchange P.
     exchange = gl.allocate_shared_memory(
         Q.dtype, [256 // BLOCK_N, BLOCK_N, 64], gl.NVMMASharedLayout(BLOCK_N, 16, rank=2)
     )
     # No barrier may go unused: Triton would reuse its memory without invalidating it.
-    exchanged = barriers(2, 2) if BLOCK_N == 128 and WITH_DQ else None
-    if not WITH_DQ:
-        dq = None
-    elif BLOCK_N == 128:
+    exchanged = barriers(2, 2) if BLOCK_N == 128 else None
+    if BLOCK_N == 128:
         dq = new_pipeline(slots_for(DQ, 4), 4, 1, 1)
     else:
         staged = reinterpret(queries.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout)  # noqa: RUF005
@@ -132,10 +149,10 @@ def backward_kernel(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(0))),
-            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, WITH_DQ, gl.constexpr(1))),
+            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, gl.constexpr(0))),
+            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, gl.constexpr(1))),
             (_load, (prog, pipes, (Q, DOut, K, V, Stats))),
-            (_reduce_dq, (prog, pipes, DQ, WITH_DQ)),
+            (_reduce_dq, (prog, pipes, DQ)),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -163,20 +180,46 @@ def _load(prog: Program, pipes: Pipelines, sources: gl.tuple) -> None:
 
 
 @gluon.jit
-def _reduce_dq(prog: Program, pipes: Pipelines, DQ: tma.tensor_descriptor, WITH_DQ: gl.constexpr) -> None:
-    """The narrow loop hands over a tile's dQ in two halves. The wide one puts it whole where q was."""
+def _reduce_dq(prog: Program, pipes: Pipelines, DQ: tma.tensor_descriptor) -> None:
+    """The narrow loop hands over a tile's dQ in two halves. The wide one puts it whole where q was.
+
+    A turn is passed on one iteration late, when its additions have long been made.
+    """
     PARTS: gl.constexpr = pipes.k.shape[3] // 64
-    if WITH_DQ:
-        for item in range(PARTS * iterations_of(prog)):
-            head, row = head_and_row(prog, item // PARTS)
+    if prog.turns is not None:  # The keys before these are seen by the queries below this.
+        shared_below = gl.load(prog.spans + prog.n_keys + prog.work.first - 1, prog.work.first > 0, 0)
+    for n in range(iterations_of(prog)):
+        head, row = head_and_row(prog, n)
+        if prog.turns is not None:
+            turn = gl.where(row < shared_below, prog.work.first, 0)
+            while gl.load(_turn_of(prog, n), volatile=True) != turn:
+                pass
+        for part in gl.static_range(PARTS):
+            item = PARTS * n + part
             wait_full(pipes.dq, item)
             if DQ.block_type.shape[2] == 32:
-                at = [prog.work.batch, head, row + item % PARTS * 32, 0]
+                at = [prog.work.batch, head, row + part * 32, 0]
             else:
-                at = [prog.work.batch, head, row, item % PARTS * 64]
+                at = [prog.work.batch, head, row, part * 64]
             add_to_global(DQ, at, pipes.dq.slots.index(stage_of(pipes.dq, item)))
             tma.store_wait(0)
             release(pipes.dq if PARTS == 2 else pipes.queries, item)
+        if prog.turns is not None and n > 0:
+            _pass_turn(prog, pipes, n - 1, PARTS)
+    if prog.turns is not None:
+        _pass_turn(prog, pipes, iterations_of(prog) - 1, 0)
+
+
+@gluon.jit
+def _turn_of(prog: Program, n: gl.tensor) -> gl.tensor:
+    head, row = head_and_row(prog, n)
+    return prog.turns + 1 + (batch_head_of(prog, head) * padded(prog.n_queries) + row) // 64
+
+
+@gluon.jit
+def _pass_turn(prog: Program, pipes: Pipelines, n: gl.tensor, LATER_WRITES: gl.constexpr) -> None:
+    wait_for_writes(LATER_WRITES)
+    gl.atomic_xchg(_turn_of(prog, n), prog.work.first + pipes.k.shape[3], sem="relaxed")
 
 
 @gluon.jit
@@ -187,16 +230,15 @@ def _compute(
     mod: ScoreMod,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
-    WITH_DQ: gl.constexpr,
     WG: gl.constexpr,
 ) -> None:
     mbarrier.wait(pipes.loaded.index(0), 0)
     if pipes.k.shape[3] == 128:
-        dk, dv = narrow_mainloop(prog, pipes, mod, WITH_DQ, WG)
+        dk, dv = narrow_mainloop(prog, pipes, mod, WG)
         _add(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
         _add(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
     else:
-        dk, dv = wide_mainloop(prog, pipes, mod, WITH_DQ, WG)
+        dk, dv = wide_mainloop(prog, pipes, mod, WG)
         _add(sums.dk, dk * prog.scale, prog, 0, dk.shape[1] * WG, DIM)
         _add(sums.dv, dv, prog, 0, dv.shape[1] * WG, VALUE_DIM)
 

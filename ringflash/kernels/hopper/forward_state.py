@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ringflash.kernels.common.score_mod import LOWEST, finalize
+from ringflash.kernels.hopper.forward_tasks import Call, Task
 from ringflash.kernels.hopper.pipeline import by_row, column_numbers, row_numbers, zeros
 
 
@@ -31,6 +32,11 @@ class QueryTile(NamedTuple):
 
 
 @gluon.jit
+def query_tile(call: Call, task: Task, WG: gl.constexpr) -> QueryTile:
+    return QueryTile(task.batch, task.head, task.first + 64 * WG, call.heads, call.n_queries)
+
+
+@gluon.jit
 def batch_head_of(q_tile: QueryTile) -> gl.tensor:
     return q_tile.batch.to(gl.int64) * q_tile.heads + q_tile.head
 
@@ -45,28 +51,54 @@ def pointers(
 
 
 @gluon.jit
-def load_state(
-    outputs: Outputs,
-    q_tile: QueryTile,
-    has_state: gl.tensor,
-    BLOCK_N: gl.constexpr,
-    WIDTH: gl.constexpr,
-    DIM: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    rows, o = q_tile.first + row_numbers(BLOCK_N), zeros(WIDTH)
-    m, l = gl.full_like(rows, LOWEST, dtype=gl.float32), gl.zeros_like(rows, dtype=gl.float32)
-    if has_state > 0:
-        row_at, live = batch_head_of(q_tile) * q_tile.n_queries + rows, rows < q_tile.n_queries
-        at, exists = pointers(
-            outputs.o, q_tile, row_numbers(WIDTH)[:, None], column_numbers(WIDTH)[None, :], DIM
-        )
-        m, l = gl.load(outputs.m + row_at, live, LOWEST), gl.load(outputs.l + row_at, live, 0.0)
-        o = gl.load(at, exists, 0.0)
-    return m, l, o
+def load_sums(
+    outputs: Outputs, q_tile: QueryTile, has_state: gl.tensor, BLOCK_N: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """m and l."""
+    rows = q_tile.first + row_numbers(BLOCK_N)
+    row_at, live = batch_head_of(q_tile) * q_tile.n_queries + rows, has_state & (rows < q_tile.n_queries)
+    return gl.load(outputs.m + row_at, live, LOWEST), gl.load(outputs.l + row_at, live, 0.0)
 
 
 @gluon.jit
-def store_state(
+def load_output(
+    outputs: Outputs,
+    q_tile: QueryTile,
+    has_state: gl.tensor,
+    decay: gl.tensor,
+    WIDTH: gl.constexpr,
+    DIM: gl.constexpr,
+) -> gl.tensor:
+    """O, with each row multiplied by `decay`."""
+    o = zeros(WIDTH)
+    if has_state:
+        at, exists = pointers(
+            outputs.o, q_tile, row_numbers(WIDTH)[:, None], column_numbers(WIDTH)[None, :], DIM
+        )
+        o = gl.load(at, exists, 0.0) * by_row(decay, o)
+    return o
+
+
+@gluon.jit
+def store(
+    outputs: Outputs,
+    q_tile: QueryTile,
+    is_last: gl.tensor,
+    m: gl.tensor,
+    l: gl.tensor,
+    o: gl.tensor,
+    wanted: gl.tensor,
+    DIM: gl.constexpr,
+) -> None:
+    """The result, which may be written twice, or else the state of the `wanted` rows."""
+    if is_last > 0:
+        _store_result(outputs, q_tile, m, l, o, DIM)
+    else:
+        _store_state(outputs, q_tile, m, l, o, wanted, DIM)
+
+
+@gluon.jit
+def _store_state(
     outputs: Outputs,
     q_tile: QueryTile,
     m: gl.tensor,
@@ -86,7 +118,7 @@ def store_state(
 
 
 @gluon.jit
-def store_result(
+def _store_result(
     outputs: Outputs, q_tile: QueryTile, m: gl.tensor, l: gl.tensor, o: gl.tensor, DIM: gl.constexpr
 ) -> None:
     lse, factor = finalize(m, l, outputs.sinks, q_tile.head)

@@ -124,6 +124,13 @@ def barrier_arrive(barrier: gl.constexpr) -> None:
     gl.inline_asm_elementwise(asm, "=r,r", [gl.to_tensor(barrier)], gl.int32, False, 1)
 
 
+@gluon.jit
+def wait_for_writes(PENDING: gl.constexpr) -> None:
+    """Wait until all but so many TMA writes have arrived. `tma.store_wait` waits until they have left."""
+    asm: gl.constexpr = "cp.async.bulk.wait_group $1; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(asm, "=r,n", [gl.to_tensor(PENDING)], gl.int32, False, 1)
+
+
 @gluon.constexpr_function
 def mma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
     """The layout of a warpgroup's accumulator of 64 rows. A wgmma's `k` is 16, or 32 in FP8."""
@@ -185,6 +192,23 @@ def to_16bit_layout(x: gl.tensor) -> gl.tensor:
 def by_row(x: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """One value a row, to broadcast over `acc`. No data moves."""
     return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def by_thread(x: gl.tensor) -> gl.tensor:
+    """An accumulator as (64, 4, columns / 4): four threads hold a row. No data moves."""
+    return x.reshape([64, x.shape[1] // 8, 4, 2]).permute([0, 2, 1, 3]).reshape([64, 4, x.shape[1] // 4])
+
+
+@gluon.jit
+def thread_sums(x: gl.tensor) -> gl.tensor:
+    """(64, 4): the share of a row's sum that each of its threads holds. No data moves."""
+    return gl.sum(by_thread(x), 2)
+
+
+@gluon.jit
+def row_sums(shares: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(gl.sum(shares, 1), gl.SliceLayout(1, mma_layout(COLUMNS)))
 
 
 @gluon.jit

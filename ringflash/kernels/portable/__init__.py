@@ -14,8 +14,8 @@ __all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats"]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:
-    if max(q.shape[3], v.shape[3]) > 256:
-        return f"it takes head sizes up to 256, not {max(q.shape[3], v.shape[3])}"
+    if (dim := max(q.shape[3], v.shape[3])) > (256 if q.dtype == torch.float32 else 512):
+        return f"it takes head sizes up to 512, or 256 in float32, not {dim}"
     if interpreting():
         return "Triton's interpreter cannot compute in bfloat16" if q.dtype == torch.bfloat16 else None
     if not q.is_cuda:

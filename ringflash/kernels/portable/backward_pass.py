@@ -45,40 +45,35 @@ from ringflash.kernels.portable.tiles import (
 def backward(
     queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:
-    add_dq(queries, keys, params, dout, stats, sums.dq)
+    _add_dq(queries, keys, params, dout, stats, sums.dq)
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dkdv", queries.q, keys.v)
     grid = key_grid(queries.q, keys, tiles.resident, params.deterministic)
-    dkdv_kernel[(grid.programs,)](
-        *(source(x, tiles.streamed) for x in (queries.q, dout)),
-        *(source(x, tiles.resident) for x in (keys.k, keys.v)),
-        stats,
-        sums.dk,
-        sums.dv,
-        ScoreMod.of(params, queries, keys),
-        params.scale,
-        keys.mask.by_key,
-        len(keys.mask.by_key),
-        n_queries,
-        n_keys,
-        heads,
-        heads // kv_heads,
-        grid.heads_per_program,
-        grid.heads_per_wave,
-        DIM=dim,
-        VALUE_DIM=value_dim,
-        **tiles.options("dkdv"),
-    )
+    fit_in_registers = max(dim, value_dim) <= 256
+    for wanted in [(sums.dk, sums.dv)] if fit_in_registers else [(sums.dk, None), (None, sums.dv)]:
+        dkdv_kernel[(grid.programs,)](
+            *(source(x, tiles.streamed) for x in (queries.q, dout)),
+            *(source(x, tiles.resident) for x in (keys.k, keys.v)),
+            stats,
+            *wanted,
+            ScoreMod.of(params, queries, keys),
+            params.scale,
+            keys.mask.by_key,
+            len(keys.mask.by_key),
+            n_queries,
+            n_keys,
+            heads,
+            heads // kv_heads,
+            grid.heads_per_program,
+            grid.heads_per_wave,
+            DIM=dim,
+            VALUE_DIM=value_dim,
+            **tiles.options("dkdv"),
+        )
 
 
-def add_dq(
-    queries: Queries,
-    keys: Keys,
-    params: AttentionParams,
-    dout: Tensor,
-    stats: Tensor,
-    dq: Tensor,
-    hardware_tanh: bool = False,
+def _add_dq(
+    queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, dq: Tensor
 ) -> None:
     (_, n_queries, heads, dim), (_, n_keys, kv_heads, value_dim) = queries.q.shape, keys.v.shape
     tiles = tiles_for("dq", queries.q, keys.v)
@@ -98,7 +93,6 @@ def add_dq(
         grid.heads_per_wave,
         DIM=dim,
         VALUE_DIM=value_dim,
-        HARDWARE_TANH=hardware_tanh and params.softcap is not None,
         **tiles.options("dq"),
     )
 
@@ -121,7 +115,6 @@ def dq_kernel(
     heads_per_wave: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    HARDWARE_TANH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -149,7 +142,7 @@ def dq_kernel(
             k = load_tile(K, batch, kv_head, start, n_keys, BLOCK_N, DIM)
             v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
             s, dp = matmul(q, k.T), matmul(dout, v.T)
-            x, cap_slope = logits(s, mod, slope, query, key, HARDWARE_TANH)
+            x, cap_slope = logits(s, mod, slope, query, key, False)
             if MASKED:
                 x = tl.where(within(columns, lo, hi), x, float("-inf"))
             ds = score_gradient(weights(x, mod, lse), dp, delta, cap_slope, mod, query, key)
@@ -217,7 +210,9 @@ def dkdv_kernel(
                 p = weights(x, mod, lse)
                 dv = matmul(dropped(p, mod, query, key), dout, dv)
                 dk = matmul(score_gradient(p, dp, delta, cap_slope, mod, query, key), q, dk)
-    at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, DIM)
-    tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
-    at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, VALUE_DIM)
-    tl.atomic_add(DV + at, dv, exists, sem="relaxed")
+    if DK is not None:  # Otherwise the compiler drops all that only dk needs.
+        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, DIM)
+        tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
+    if DV is not None:
+        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, VALUE_DIM)
+        tl.atomic_add(DV + at, dv, exists, sem="relaxed")

@@ -16,7 +16,7 @@ from ringflash.kernels.common.score_mod import (
     weights,
 )
 from ringflash.kernels.common.tile_ranges import (
-    is_early,
+    finishes,
     load_spans,
     padded,
     query_grid,
@@ -76,8 +76,8 @@ def forward_kernel(
     result: Result,
     mod: ScoreMod,
     sinks: tl.tensor,
-    early_table: tl.tensor,
-    has_early: tl.tensor,
+    last_blocks: tl.tensor,
+    block: tl.tensor,
     by_query: tl.tensor,
     mask_rows: tl.tensor,
     n_queries: tl.tensor,
@@ -95,9 +95,8 @@ def forward_kernel(
     batch, head, kv_head, first = work_tile_of(n_queries, heads, group, 1, heads_per_wave, BLOCK_M, True)
     spans = spans_of(by_query, mask_rows, batch, n_queries)
     kv_range = tile_range_of(spans, n_queries, first, BLOCK_M, BLOCK_N, 2)
-    early = is_early(early_table, has_early, first)
-    is_final |= early
-    if (kv_range.count == 0) & (has_state > is_final) | (has_state & early > 0):
+    is_last = finishes(last_blocks, block, is_final, first)
+    if (kv_range.count == 0) & (has_state > 0) & (is_last == 0):
         return
 
     rows = first + tl.arange(0, BLOCK_M)
@@ -128,7 +127,7 @@ def forward_kernel(
             o = matmul(dropped(p, mod, query, key), v, o * decay[:, None])
 
     at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
-    if is_final:
+    if is_last:
         lse, factor = finalize(m, l, sinks, head)
         tl.store(result.lse + row_at, lse, live)
         tl.store(result.out + at, o * factor[:, None], exists)

@@ -31,9 +31,24 @@ class Tiles(NamedTuple):
 
 # For 16-bit heads, by their size. Registers set these limits; shared memory may lower them.
 _LARGEST: dict[Kernel, dict[int, Tiles]] = {
-    "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
-    "dkdv": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "forward": {
+        64: Tiles(128, 64, 4, 3),
+        128: Tiles(128, 128, 8, 3),
+        256: Tiles(128, 64, 8, 2),
+        512: Tiles(64, 32, 8, 2),
+    },
+    "dq": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 32, 8, 2),
+        512: Tiles(64, 16, 8, 2),
+    },
+    "dkdv": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 32, 8, 2),
+        512: Tiles(64, 16, 8, 2),
+    },
 }
 _FLOAT32 = Tiles(32, 32, 4, 1)  # exact fp32 matmuls bypass the tensor cores, and need many registers
 ACCUMULATORS: dict[Kernel, int] = {"forward": 1, "dq": 1, "dkdv": 2}  # fp32 tiles in a program

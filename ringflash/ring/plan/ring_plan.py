@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens, upload
@@ -44,7 +43,7 @@ class RingPlan:
     Attributes:
         steps: step 0 has the rank's own keys, and the later ones those of other ranks.
         last_block: the last step whose block is not empty.
-        early_tiles: the tiles of queries that see no other rank's keys; see `contract.Early`.
+        last_blocks: for each tile of queries, the last step in which it sees keys; see `contract.Early`.
         live: the tokens that are not padding.
         pairs: the unmasked pairs of this rank's queries, for each batch entry of the mask.
         most_sent, most_received: the keys that the buffers must hold.
@@ -63,7 +62,7 @@ class RingPlan:
         self._parts = [_of_queries(part, self._own) for part in parts]
         self.steps = [self._block(self._own), *map(self._step, range(1, self._schedule.steps + 1))]
         self.last_block = max(number for number, step in enumerate(self.steps) if step.masks or not number)
-        self.early_tiles = self._early_tiles()
+        self.last_blocks = self._last_blocks()
         self.live = self._live(mask, parts)
         self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)
         self.most_sent = max((step.sends[-1].in_buffer.stop for step in self.steps if step.sends), default=0)
@@ -116,12 +115,11 @@ class RingPlan:
             start = stop
         return slices
 
-    def _early_tiles(self) -> Tensor | None:
+    def _last_blocks(self) -> Tensor | None:
         if not self.last_block or len(self._parts) > 1 or self._parts[0].blind_queries is not None:
             return None
-        spans = torch.cat([mask.by_query for step in self.steps[1:] for mask in step.masks])
-        sees = pad((spans[:, 0] < spans[:, 1]).any(0), (0, -len(self._own) % LARGEST_TILE))
-        return (~sees.view(-1, LARGEST_TILE).any(1)).int()
+        busy = [n * mask.query_order.is_busy for n, step in enumerate(self.steps) for mask in step.masks]
+        return upload(torch.stack(busy).amax(0).int(), self._device)
 
     def _live(self, mask: MaskSpec, parts: Sequence[MaskPart]) -> LiveTokens:
         if mask.spans is not None:

@@ -1,0 +1,110 @@
+"""A forward program's tasks. A scheduler warp takes them from a counter, and lists them in shared memory."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ringflash.kernels.common.tile_ranges import TileRange, finishes, spans_of, tile_range_of
+from ringflash.kernels.hopper.pipeline import Pipeline, mark_full, new_pipeline, wait_empty
+from ringflash.kernels.hopper.schedule import MOST_TASKS, Schedule, task_of
+
+_FIELDS = gl.constexpr(8)
+
+
+class Call(NamedTuple):
+    """What all tasks of a launch share."""
+
+    by_query: gl.tensor
+    mask_rows: gl.tensor
+    n_queries: gl.tensor
+    n_keys: gl.tensor
+    heads: gl.tensor
+    group: gl.tensor
+    has_state: gl.tensor
+
+
+class Queue(NamedTuple):
+    """Where the tasks come from."""
+
+    counter: Any
+    schedule: Schedule
+    tasks_per_program: gl.tensor
+    last_blocks: Any
+    block: gl.tensor
+    is_final: gl.tensor
+
+
+class Task(NamedTuple):
+    """128 queries of one head. A program's list ends with a task that has no tiles of keys."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    first: gl.tensor
+    is_last: gl.tensor  # whether to store the result, and not the state
+    kv_range: TileRange
+
+
+class Attempt(NamedTuple):
+    """A second attempt repeats the tasks of the first, and goes on counting the pipelines' items."""
+
+    number: gl.tensor
+    first_task: gl.tensor
+    first_tile: gl.tensor
+
+
+@gluon.jit
+def new_task_list() -> Pipeline:
+    """It keeps every task. Its one stage lets the producer ask for the next, shortly before it is needed."""
+    shape: gl.constexpr = [(MOST_TASKS + 1) * _FIELDS, 1]
+    return new_pipeline(
+        gl.allocate_shared_memory(gl.int32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, 1, 1
+    )
+
+
+@gluon.jit
+def _field(tasks: Pipeline, nth: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return gl.sum(
+        tasks.slots.index(nth * _FIELDS + FIELD).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0
+    )
+
+
+@gluon.jit
+def read_task(tasks: Pipeline, nth: gl.tensor) -> Task:
+    kv_range = TileRange(
+        _field(tasks, nth, 4), _field(tasks, nth, 5), _field(tasks, nth, 6), _field(tasks, nth, 7)
+    )
+    return Task(
+        _field(tasks, nth, 0), _field(tasks, nth, 1), _field(tasks, nth, 2), _field(tasks, nth, 3), kv_range
+    )
+
+
+@gluon.jit
+def schedule_tasks(
+    call: Call, queue: Queue, tasks: Pipeline, attempt: Attempt, BLOCK_N: gl.constexpr, ALIGN: gl.constexpr
+) -> None:
+    """The scheduler warp."""
+    nth, more = 0, True
+    while more:
+        wait_empty(tasks, attempt.first_task + nth)
+        if attempt.number == 0:
+            fields = _take(call, queue, nth, BLOCK_N, ALIGN)
+            for i in gl.static_range(_FIELDS):
+                value = gl.full([1], fields[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+                tasks.slots.index(nth * _FIELDS + i).store(value)
+        more = read_task(tasks, nth).kv_range.count > 0
+        mark_full(tasks, attempt.first_task + nth)
+        nth += 1
+
+
+@gluon.jit
+def _take(call: Call, queue: Queue, nth: gl.tensor, BLOCK_N: gl.constexpr, ALIGN: gl.constexpr) -> gl.tuple:
+    """The fields of the next task. One that sees no key gets a single tile, which is all masked."""
+    total, has_room = queue.schedule.entries * queue.schedule.sets, nth < queue.tasks_per_program
+    index = gl.atomic_add(queue.counter, has_room.to(gl.int32), sem="relaxed")
+    exists = (has_room & (index < total)).to(gl.int32)
+    batch, head, _, first = task_of(index * exists, queue.schedule, call.n_queries, call.heads, 1, 1, 128)
+    spans = spans_of(call.by_query, call.mask_rows, batch, call.n_queries)
+    start, count, full_from, full_to = tile_range_of(spans, call.n_queries, first, 128, BLOCK_N, ALIGN)
+    is_last = finishes(queue.last_blocks, queue.block, queue.is_final, first).to(gl.int32)
+    return batch, head, first, is_last, start, gl.maximum(count, 1) * exists, full_from, full_to * exists

@@ -1,0 +1,101 @@
+"""The order of tiles, and calls with more tasks than the GPU has room for at once."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ringflash
+from ringflash.kernels import hopper
+from ringflash.kernels.accumulators import ForwardAccumulator
+from ringflash.kernels.contract import AttentionParams
+from ringflash.masks.spec import MaskSpec
+from ringflash.masks.tile_order import tile_order
+from tests.reference import (
+    DEVICE,
+    HOPPER,
+    assert_matches,
+    block_errors,
+    dense,
+    differentiate,
+    inputs,
+    visible,
+)
+
+on_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 or H200")
+attend = partial(ringflash.attention, return_lse=True, backend="hopper")
+ROWS = [[700, 3, 130, 0, 500, 41], [90, 1200]]
+
+
+def spanned(table):
+    """Each tile's length, from the table that the kernels read."""
+    return torch.stack([x[:, 1, -1] - x[:, 0, 0] for x in table.split(128, 2)], 1).long()
+
+
+@given(st.lists(st.integers(0, 400), max_size=6), st.none() | st.integers(1, 300), st.integers(1, 900))
+def test_the_host_orders_tiles_by_the_lengths_that_the_kernels_find(documents, window, first_key):
+    [part] = MaskSpec(True, window, (tuple(documents), (1000,))).parts(2400, 2400)
+    mask = part.block(torch.arange(300, 2400, 3), torch.arange(first_key, 2000, 2), torch.device("cpu"))
+    for table, order in ((mask.by_query, mask.query_order), (mask.by_key, mask.key_order)):
+        lengths = spanned(table)
+        assert torch.equal(order.is_busy, lengths.amax(0) > 0)
+        assert sorted(order.tiles.tolist()) == list(range(lengths.numel()))
+        in_order = lengths.flatten()[order.tiles].tolist()
+        assert in_order == sorted(in_order, reverse=True)
+        busy = order.is_busy.repeat(2)[order.tiles].tolist()
+        assert busy == [True] * order.busy + [False] * (len(busy) - order.busy)
+
+
+def test_distant_tiles_are_not_mixed():
+    lengths = torch.arange(600) % 256 + torch.arange(600) // 256 % 2
+    tiles = tile_order(lengths[None]).tiles.tolist()
+    assert tiles == [*range(511, 255, -1), *range(255, 0, -1), *range(599, 512, -1), 0, 512]
+
+
+@on_hopper
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dims", [(128, 128), (256, 256)])
+@pytest.mark.parametrize("documents", [ROWS, [3, 60] * 20], ids=["rows of their own", "short"])
+def test_programs_with_many_tasks_match(documents, dims, deterministic):
+    tensors = inputs(1400, batch=2, heads=(48, 12), dims=dims)
+    results = differentiate(attend, *tensors, causal=True, documents=documents, deterministic=deterministic)
+    assert_matches(results, *tensors, visible(1400, causal=True, documents=documents))
+
+
+@on_hopper
+def test_a_launch_with_more_tasks_than_its_first_programs_take_does_them_all():
+    tensors = inputs(200, batch=64, heads=(64, 16), dims=(128, 128))
+    assert_matches(differentiate(attend, *tensors, causal=True), *tensors, visible(200, causal=True))
+
+
+@on_hopper
+def test_rows_that_overflow_in_some_of_a_programs_tasks_are_repeated_once():
+    q, k, v, dout = inputs(1200, heads=(96, 8), dims=(128, 128))
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, 5::97, ::5, 0], k[:, [3, 700], :, 0] = 8, 300
+    [part] = MaskSpec().parts(1200, 1200)
+    accumulator = ForwardAccumulator(hopper, q, 128, AttentionParams(128**-0.5), None)
+    for first, stop in ((1100, 1200), (600, 1100), (0, 600)):  # The second is merged in place.
+        mask = part.block(None, torch.arange(first, stop), DEVICE)
+        accumulator.add_block(k[:, first:stop], v[:, first:stop], [mask], None, last=not first)
+    assert_matches(accumulator.result()._asdict(), q, k, v, dout, visible(1200))
+
+
+@on_hopper
+def test_keys_that_no_query_sees_pass_a_deterministic_turn_on():
+    i = torch.arange(300)
+    pair = torch.where(i < 100, 0, 700), torch.where(i < 100, 200, 900)
+    tensors = inputs(300, 900, dims=(128, 128))
+    results = differentiate(attend, *tensors, spans=ringflash.Spans(*pair), deterministic=True)
+    assert_matches(results, *tensors, visible(300, 900, spans=[[x[None] for x in pair]]))
+
+
+@on_hopper
+def test_on_peaked_scores_a_frozen_maximum_is_as_accurate_as_a_tracked_one():
+    q, k, v, _ = inputs(4096, heads=(2, 1), dims=(128, 128))
+    q = 6 * q
+    exact = dense(q.double(), k.double(), v.double(), visible(4096))[0]
+    frozen, tracked = (ringflash.attention(q, k, v, backend=name) for name in ("hopper", "portable"))
+    assert block_errors("out", frozen, exact).max() <= 1.2 * block_errors("out", tracked, exact).max()
