@@ -142,7 +142,7 @@ class RingflashBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= 256
+        return head_size <= 512
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
