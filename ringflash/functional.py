@@ -97,9 +97,6 @@ def attention(
     )
     return_lse = flag("return_lse", return_lse)
     out, lse = attend(call)
-    if dropout:
-        # Backward keeps the unscaled output: where a key has all the weight, only that cancels dP exactly.
-        out = out * (1 / (1 - dropout))
     if shards:
         out, lse = shards.joined(out, 2), shards.joined(lse, 1)
     return (out, lse) if return_lse else out

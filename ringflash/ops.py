@@ -7,6 +7,7 @@ torch.compile and dispatch modes see the operators `ringflash::attention` and it
 and hand them back when it recomputes, and a guard can inspect them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -110,7 +111,22 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
         outputs = _AttentionFunction.apply(call.q, call.k, call.v, call.sinks, call)
     else:
         outputs = _wrapped_forward_pass()(call)
-    return outputs[0], outputs[1]
+    return _DropoutFactor.apply(outputs[0], call.dropout) if call.dropout else outputs[0], outputs[1]
+
+
+class _DropoutFactor(torch.autograd.Function):
+    """Divides the output by 1 - dropout. `_backward_pass` divides the weights, so dout is not rounded again.
+
+    Backward keeps the undivided output: where a key has all the weight, only that cancels dP exactly.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, dropout: float) -> Tensor:
+        return out * (1 / (1 - dropout))
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        return dout, None
 
 
 def _traced() -> bool:
@@ -139,6 +155,8 @@ def _backward_pass(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     call = Call(*arguments)
+    if call.dropout:  # The weights are exp(score - lse). lse itself has no factor, so dlse must cancel it.
+        lse, dlse = lse + math.log1p(-call.dropout), None if dlse is None else dlse * (1 - call.dropout)
     with torch.cuda.device_of(call.q):
         attention, params, backend = call.resolve()
         with timing.timed(timing.BACKWARD, (call, attention, backend)):

@@ -7,7 +7,7 @@ import torch
 
 import ringflash
 from tests.calls import kept_weights
-from tests.reference import BACKENDS, DEVICE, HALF, differentiate, inputs
+from tests.reference import BACKENDS, DEVICE, HALF, assert_matches, differentiate, inputs, visible
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -61,3 +61,12 @@ def test_a_query_with_one_key_gets_no_gradient(backend):
     attend = partial(ringflash.attention, window=1, dropout=0.3, seed=0, return_lse=True, backend=backend)
     results = differentiate(attend, *tensors)
     assert results["dv"].abs().max() > 1 and results["dq"].abs().max() < 1e-4
+
+
+def test_the_factor_does_not_round_dout():
+    """A sink has most of the weight, and in some heads dout . v nearly cancels. That magnifies a rounding."""
+    tensors = inputs(1, heads=(512, 512), dims=(128, 128), dtype=torch.bfloat16)
+    sinks, kept = torch.full((512,), 3.0, device=DEVICE), kept_weights(1, 512, 1, 1, 0.3, seed=0)
+    attend = partial(ringflash.attention, dropout=0.3, seed=0, return_lse=True)
+    results = differentiate(attend, *tensors, sinks=sinks)
+    assert_matches(results, *tensors, visible(1), sinks=sinks, kept=kept)
