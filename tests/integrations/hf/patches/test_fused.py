@@ -15,6 +15,7 @@ from ringflash.kernels import tokenwise
 from ringflash.memory import tiles
 from tests.integrations.hf.models import assert_same, build, documents, on_device
 from tests.integrations.hf.test_enabling import expected, flattened, step
+from tests.reference import DEVICE, HALF
 
 TEXTS = documents(9, 5)
 
@@ -65,6 +66,13 @@ def test_they_run_in_tiles_and_in_recomputations(calls, in_float32, monkeypatch)
     model = hf.enable(build(), checkpointing=True, tiled_mlp=True)
     assert_same(step(model, flattened(TEXTS)), expected(build(), TEXTS))
     assert calls == {"gated": 8, "rms_norm": 9, "rotated": 8}
+
+
+def test_under_autocast_a_float32_models_gates_run_on_kernels(calls, monkeypatch):
+    monkeypatch.setattr(conditions, "has_kernels", lambda _, dtype: dtype == HALF)
+    with torch.autocast(DEVICE.type, HALF):
+        step(hf.enable(build()), flattened(TEXTS))
+    assert calls["gated"] == 2
 
 
 def test_the_eager_back_end_runs_no_kernel(calls, in_float32):

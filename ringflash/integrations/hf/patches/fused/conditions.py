@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from ringflash.kernels.choice import refusal
 
 
-def takes(*tensors: Any) -> bool:
-    """torch.compile fuses the stock code by itself. float32 stays as stock computes it."""
+def takes(*tensors: Any, projected: bool = False) -> bool:
+    """torch.compile fuses the stock code by itself. float32 stays as stock computes it.
+
+    If the tensors are `projected` first, the kernel gets autocast's dtype.
+    """
     if torch.compiler.is_compiling() or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
         return False
-    first = tensors[0]
-    return all(x.device == first.device for x in tensors) and has_kernels(first.device, first.dtype)
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if projected and device.type != "meta" and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return all(x.device == device for x in tensors) and has_kernels(device, dtype)
 
 
 @functools.cache

@@ -32,8 +32,8 @@ def install(feed_forwards: Sequence[nn.Module]) -> None:
 
 def _mlp_forward(mlp: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     inputs = [*args, *kwargs.values()]
-    is_usual = len(inputs) == 1 and conditions.takes(*inputs) and conditions.is_class_forward(mlp, stock)
-    if not is_usual or (form := _form(mlp, _try_mlp)) is None:
+    is_taken = len(inputs) == 1 and conditions.takes(*inputs, projected=True)
+    if not (is_taken and conditions.is_class_forward(mlp, stock)) or (form := _form(mlp, _try_mlp)) is None:
         return stock(*args, **kwargs)
     *ups, down = (getattr(mlp, name) for name in form.projections)
     return down(_gated([up(*inputs) for up in ups], form))
