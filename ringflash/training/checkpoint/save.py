@@ -45,6 +45,7 @@ class Saver:
         self._run, self._engine, self._identity, self._keep = run, engine, identity, keep
         self._thread = ThreadPoolExecutor(1, "ringflash-checkpoint")
         self._pending: _Pending | None = None
+        self._is_first = True
 
     def __enter__(self) -> Self:
         return self
@@ -84,8 +85,8 @@ class Saver:
             "moments": moments,
             "shapes": self._engine.shapes,
         }
-        with writing(folder, self._run):  # The thread may still be removing an old checkpoint.
-            draft = peers.on_first(lambda: self._thread.submit(_new_draft, folder).result())
+        with writing(folder, self._run):
+            draft = peers.on_first(lambda: self._new_draft(folder))
         parts = _copied_parts(self._engine, [WEIGHT, *moments])
         if wait:
             self._publish(folder, index, lambda: _write(parts, draft))
@@ -97,6 +98,14 @@ class Saver:
         pending, self._pending = self._pending, None
         if pending is not None:
             self._publish(pending.folder, pending.record, pending.files.result)
+
+    def _new_draft(self, folder: Path) -> Path:
+        """Hidden folders are from a job that was killed. Later ones are being removed by the thread."""
+        if self._is_first:
+            for leftover in folder.parent.glob(".step-*"):
+                shutil.rmtree(leftover)
+        self._is_first = False
+        return storage.start_draft(folder)
 
     def _publish(self, folder: Path, index: dict[str, Any], written: Callable[[], list[str]]) -> None:
         def publish(files: list[list[str]]) -> None:
@@ -153,12 +162,6 @@ def _write(parts: Iterable[Part], draft: Path) -> list[str]:
         pieces.write(part, draft / names[-1])
         part.clear()  # frees its memory
     return names
-
-
-def _new_draft(folder: Path) -> Path:
-    for leftover in folder.parent.glob(".step-*"):  # from a job that was killed while saving
-        shutil.rmtree(leftover)
-    return storage.start_draft(folder)
 
 
 def _remove(checkpoints: list[Path]) -> None:

@@ -95,6 +95,29 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(tm
         torch.testing.assert_close(saved(tmp_path / "run", 2, kind), saved(two_steps / "run", 2, kind))
 
 
+def with_a_slow_removal(options):
+    """No old checkpoint is removed until step 4 begins. Returns whether each removal saw that."""
+    remove, step, steps, step_4, waited = save._remove, Engine.step, [], threading.Event(), []
+
+    def counted(*arguments):
+        steps.append(None)
+        if len(steps) == 4:
+            step_4.set()
+        return step(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(save, "_remove", lambda old: (old and waited.append(step_4.wait(20)), remove(old)))
+        patch.setattr(Engine, "step", counted)
+        train_here(options)
+    return waited
+
+
+def test_a_save_does_not_wait_for_an_old_checkpoints_removal(tmp_path):
+    [waited] = ranks.run(1, with_a_slow_removal, settings(tmp_path, steps=4, save_every=1, keep=1))
+    assert waited == [True] * 3
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000004"]
+
+
 def with_free_memory(options, free):
     """Returns whether each save was waited for."""
     start, waits = save.Saver.start, []
