@@ -4,6 +4,7 @@ On CPU the widths, tiles and sequences are a sixteenth as large, and the GPU's f
 stood in for by ones that only allocate their results.
 """
 
+import gc
 from itertools import accumulate
 
 import pytest
@@ -49,6 +50,7 @@ class FusedNorm(torch.autograd.Function):
 
 
 def peak_of(steps):
+    gc.collect()  # An earlier job's model, freed meanwhile, would be taken off the peak.
     if GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
