@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringflash.masks.spans import SpanSet
-from ringflash.masks.tile_order import TileOrder, edges, tile_order
+from ringflash.masks.tile_order import TileOrder, spanned_keys, tile_order
 
 Documents = tuple[tuple[int, ...], ...]  # the documents' lengths: for all rows at once, or for each
 
@@ -18,8 +18,7 @@ class BlockMask(NamedTuple):
     by_query: Tensor  # int32 (batch, 2, queries): lo and hi among the block's keys
     by_key: Tensor  # int32 (batch, 2, keys): the same for the queries that see each key
     blind_queries: Tensor | None  # bool (batch, queries): see MaskPart
-    query_order: TileOrder
-    key_order: TileOrder
+    order: TileOrder  # of the tiles of queries
 
 
 class MaskPart(NamedTuple):
@@ -43,15 +42,15 @@ class MaskPart(NamedTuple):
         Positions are ascending int64 CPU tensors.
         """
         chosen = slice(None) if queries is None else queries
-        lo, hi = self.lo[:, chosen].contiguous(), self.hi[:, chosen].contiguous()
-        orders = [x._replace(tiles=upload(x.tiles, device)) for x in _tile_orders(lo, hi, keys)]
+        lo, hi = self.lo[:, chosen], self.hi[:, chosen]
+        order = tile_order(spanned_keys(lo, hi, keys))
         spans = upload(torch.stack([lo, hi], 1).int(), device)
         if isinstance(keys, Tensor):
             spans, keys = torch.searchsorted(upload(keys.int(), device), spans, out_int32=True), len(keys)
         each_key = torch.arange(keys, dtype=torch.int32, device=device).repeat(len(spans), 2, 1)
         by_key = torch.searchsorted(spans.flip(1), each_key, right=True, out_int32=True)
         blind = None if self.blind_queries is None else upload(self.blind_queries[:, chosen], device)
-        return BlockMask(spans, by_key, blind, *orders)
+        return BlockMask(spans, by_key, blind, order._replace(tiles=upload(order.tiles, device)))
 
 
 class MaskSpec(NamedTuple):
@@ -131,16 +130,6 @@ def live_tokens(parts: Sequence[MaskPart], keys: int) -> LiveTokens:
 def zero_padding(x: Tensor, live: Tensor | None) -> Tensor:
     """`x`, of shape (batch, tokens, heads, dim), with zeros for padding."""
     return x if live is None else torch.where(live[:, :, None, None], x, 0)
-
-
-def _tile_orders(lo: Tensor, hi: Tensor, keys: Tensor | int) -> tuple[TileOrder, TileOrder]:
-    """Of the queries and of the keys. Bounds never decrease, so a tile's two ends give its length."""
-    keys = keys if isinstance(keys, Tensor) else torch.arange(keys, device="cpu")
-    first, last = edges(lo.shape[1])
-    keys_seen = torch.searchsorted(keys, hi[:, last]) - torch.searchsorted(keys, lo[:, first])
-    first, last = (keys[edge].repeat(len(lo), 1) for edge in edges(len(keys)))
-    seen_by = torch.searchsorted(lo, last, right=True) - torch.searchsorted(hi, first, right=True)
-    return tile_order(keys_seen), tile_order(seen_by)
 
 
 def _check_documents(documents: Documents, batch: int, queries: int, keys: int) -> None:

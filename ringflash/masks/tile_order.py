@@ -1,4 +1,4 @@
-"""The order in which a kernel takes a mask's tiles of tokens: the longest first, and the empty ones last."""
+"""The order in which a kernel takes a mask's tiles of queries: the longest first, and the empty ones last."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _SEGMENT = 256  # Only so many neighbouring tiles are sorted together, since the
 
 
 class TileOrder(NamedTuple):
-    """A tile's length is the number of tokens of the other kind that it spans."""
+    """A tile's length is the number of keys that it spans."""
 
     tiles: Tensor  # int32: mask row * tiles in a row + tile
     is_busy: Tensor  # bool (tiles in a row,), on the host: whether its length is above 0 in any row
@@ -19,10 +19,12 @@ class TileOrder(NamedTuple):
     mean_length: float  # of those
 
 
-def edges(tokens: int) -> tuple[Tensor, Tensor]:
-    """The first and the last token of each tile."""
-    first = torch.arange(0, tokens, TILE, device="cpu")
-    return first, (first + TILE - 1).clamp_(max=tokens - 1)
+def spanned_keys(lo: Tensor, hi: Tensor, keys: Tensor | int) -> Tensor:
+    """Each tile's length, among `keys` or that many. Bounds never decrease, so its two ends give it."""
+    keys = keys if isinstance(keys, Tensor) else torch.arange(keys, device="cpu")
+    first = torch.arange(0, lo.shape[1], TILE, device="cpu")
+    last = (first + TILE - 1).clamp_(max=lo.shape[1] - 1)
+    return torch.searchsorted(keys, hi[:, last]) - torch.searchsorted(keys, lo[:, first])
 
 
 def tile_order(lengths: Tensor) -> TileOrder:

@@ -38,14 +38,13 @@ def spanned(table):
 def test_the_host_orders_tiles_by_the_lengths_that_the_kernels_find(documents, window, first_key):
     [part] = MaskSpec(True, window, (tuple(documents), (1000,))).parts(2400, 2400)
     mask = part.block(torch.arange(300, 2400, 3), torch.arange(first_key, 2000, 2), torch.device("cpu"))
-    for table, order in ((mask.by_query, mask.query_order), (mask.by_key, mask.key_order)):
-        lengths = spanned(table)
-        assert torch.equal(order.is_busy, lengths.amax(0) > 0)
-        assert sorted(order.tiles.tolist()) == list(range(lengths.numel()))
-        in_order = lengths.flatten()[order.tiles].tolist()
-        assert in_order == sorted(in_order, reverse=True)
-        busy = order.is_busy.repeat(2)[order.tiles].tolist()
-        assert busy == [True] * order.busy + [False] * (len(busy) - order.busy)
+    lengths, order = spanned(mask.by_query), mask.order
+    assert torch.equal(order.is_busy, lengths.amax(0) > 0)
+    assert sorted(order.tiles.tolist()) == list(range(lengths.numel()))
+    in_order = lengths.flatten()[order.tiles].tolist()
+    assert in_order == sorted(in_order, reverse=True)
+    busy = order.is_busy.repeat(2)[order.tiles].tolist()
+    assert busy == [True] * order.busy + [False] * (len(busy) - order.busy)
 
 
 def test_distant_tiles_are_not_mixed():
@@ -68,6 +67,18 @@ def test_programs_with_many_tasks_match(documents, dims, deterministic):
 def test_a_launch_with_more_tasks_than_its_first_programs_take_does_them_all():
     tensors = inputs(200, batch=64, heads=(64, 16), dims=(128, 128))
     assert_matches(differentiate(attend, *tensors, causal=True), *tensors, visible(200, causal=True))
+
+
+@on_hopper
+def test_hundreds_of_launches_on_two_streams_each_count_their_own_tasks():
+    q, k, v, _ = inputs(1000, dims=(128, 128))
+    want, streams, results = attend(q, k, v)[0], [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for n in range(600):
+        with torch.cuda.stream(streams[n % 2]):
+            results.append(attend(q, k, v)[0])
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, want) for out in results)
 
 
 @on_hopper

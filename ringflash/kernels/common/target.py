@@ -23,6 +23,12 @@ def current_device() -> int:
     return driver.active.get_current_device()
 
 
+def current_stream() -> tuple[int, int]:
+    """The device and its stream's handle."""
+    device = current_device()
+    return device, driver.active.get_current_stream(device)
+
+
 def current_target() -> Target:
     """The current device. The interpreter gets an H100's shared memory, since large tiles are faster."""
     return Target(0, 232448, 1) if interpreting() else _target(current_device())

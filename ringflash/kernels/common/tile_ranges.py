@@ -72,10 +72,11 @@ def work_tile_of(
     heads_per_wave: tl.tensor,
     TILE: tl.constexpr,
     LATE_FIRST: tl.constexpr,
+    program: "tl.tensor | None" = None,
 ) -> WorkTile:
-    """This program's tile. Under a causal mask, late queries and early keys have the most work."""
-    tiles = (tokens + TILE - 1) // TILE
-    head_set, rank = in_waves(tl.program_id(0), tiles, tl.num_programs(0) // tiles, heads_per_wave)
+    """A program's tile, by default this one's. Causally, late queries and early keys have the most work."""
+    tiles, index = (tokens + TILE - 1) // TILE, tl.program_id(0) if program is None else program
+    head_set, rank = in_waves(index, tiles, tl.num_programs(0) // tiles, heads_per_wave)
     batch_head, tile = head_set * heads_per_program, tiles - 1 - rank if LATE_FIRST else rank
     return WorkTile(batch_head // heads, batch_head % heads, batch_head % heads // group, tile * TILE)
 

@@ -14,7 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS
 from ringflash.kernels.common.score_mod import ScoreMod
-from ringflash.kernels.common.tile_ranges import TileRange, padded, spans_of, tile_range_of
+from ringflash.kernels.common.tile_ranges import (
+    TileRange,
+    key_grid,
+    padded,
+    spans_of,
+    tile_range_of,
+    work_tile_of,
+)
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
 from ringflash.kernels.hopper.backward_mainloop import (
     Pipelines,
@@ -40,7 +47,6 @@ from ringflash.kernels.hopper.pipeline import (
     wait_full,
     width_of,
 )
-from ringflash.kernels.hopper.schedule import Schedule, backward_schedule, task_of
 
 
 def backward(
@@ -50,14 +56,12 @@ def backward(
     _, n_queries, heads, dim = q.shape
     width = max(width_of(q), width_of(keys.v))
     block_n = 64 if width > 128 else 128
-    schedule, heads_per_program = backward_schedule(q, keys, block_n, params.deterministic)
-    if not schedule.entries:
-        return
+    grid = key_grid(q, keys, block_n, params.deterministic)
     turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
     if params.deterministic:
         turns = torch.zeros(1 + stats.numel() // (2 * 64), dtype=torch.int32, device=q.device)
     _launch(
-        schedule.entries * schedule.sets,
+        grid.programs,
         *(tma_descriptor(x, 64, width) for x in (q, dout)),
         *(tma_descriptor(x, block_n) for x in (keys.k, keys.v)),
         unchecked_descriptor(stats, (stats.numel(),), (1,), (64,)),
@@ -71,8 +75,8 @@ def backward(
         n_keys,
         heads,
         heads // kv_heads,
-        heads_per_program,
-        *schedule,
+        grid.heads_per_program,
+        grid.heads_per_wave,
         turns,
         dim,
         value_dim,
@@ -97,10 +101,7 @@ def backward_kernel(
     heads: gl.tensor,
     group: gl.tensor,
     heads_per_program: gl.tensor,
-    order: gl.tensor,
-    entries: gl.tensor,
-    sets: gl.tensor,
-    sets_per_wave: gl.tensor,
+    heads_per_wave: gl.tensor,
     turns: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
@@ -108,10 +109,8 @@ def backward_kernel(
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
     # A program that waits its turn must only wait for programs that have started.
     index = gl.program_id(0) if turns is None else gl.atomic_add(turns, 1, sem="relaxed")
-    schedule = Schedule(order, entries, sets, sets_per_wave)
-    work = task_of(index, schedule, n_keys, heads, group, heads_per_program, BLOCK_N)
-    if work.first >= n_keys:
-        return
+    # Keys are taken in order. Sorted by their work, as forward's queries are, they miss the L2 cache.
+    work = work_tile_of(n_keys, heads, group, heads_per_program, heads_per_wave, BLOCK_N, False, index)
     spans = spans_of(by_key, mask_rows, work.batch, n_keys)
     q_range = tile_range_of(spans, n_keys, work.first, BLOCK_N, 64, 64)
     if turns is not None:  # Keys that no query sees must still pass the turn on, within a tile of queries.

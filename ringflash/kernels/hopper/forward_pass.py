@@ -8,7 +8,6 @@ bfloat16 has fp32's range, so the running maximum is frozen once every row has s
 a row's sum then grows too large, the row is not stored, and a second attempt tracks the maximum throughout.
 """
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
@@ -39,9 +38,8 @@ from ringflash.kernels.hopper.pipeline import (
     tma_load,
     wait_empty,
     wait_full,
-    width_of,
 )
-from ringflash.kernels.hopper.schedule import Schedule, forward_schedule
+from ringflash.kernels.hopper.schedule import Schedule, schedule_of
 
 
 def forward(
@@ -51,7 +49,7 @@ def forward(
     (_, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
     (state, result), is_final = state_and_result(queries, before, after), isinstance(after, Result)
     all_tiles = before is None or (is_final and not queries.early)
-    schedule, programs, tasks_per_program = forward_schedule(q, keys, all_tiles, is_final)
+    schedule, programs = schedule_of(q, k, keys.mask, all_tiles, is_final)
     if not programs:
         return
     if params.fp8:
@@ -59,7 +57,7 @@ def forward(
         q, k, v, scales = fp8.operands(q, k, v, block_n)
         values = tma_descriptor(v, v.shape[1], block_n)
     else:
-        block_n = 64 if max(width_of(q), width_of(v)) > 128 else 128
+        block_n = 64 if max(q.shape[3], v.shape[3]) > 128 else 128
         values = tma_descriptor(v, block_n)
     _launch(
         programs,
@@ -69,9 +67,7 @@ def forward(
         Outputs(*state, *result, params.sinks),
         ScoreMod.of(params, queries, keys),
         scales,
-        torch.zeros(1, dtype=torch.int32, device=q.device),
         *schedule,
-        tasks_per_program,
         *early_tiles(queries, keys),
         int(is_final),
         keys.mask.by_query,
@@ -96,8 +92,8 @@ def forward_kernel(
     counter: gl.tensor,
     order: gl.tensor,
     entries: gl.tensor,
-    sets: gl.tensor,
-    sets_per_wave: gl.tensor,
+    all_heads: gl.tensor,
+    heads_per_wave: gl.tensor,
     tasks_per_program: gl.tensor,
     last_blocks: gl.tensor,
     block: gl.tensor,
@@ -117,8 +113,8 @@ def forward_kernel(
     Q_SLOTS: gl.constexpr = 4 if scales is None and Q.block_type.nbytes <= 16384 else 2
     ALIGN: gl.constexpr = 2 if scales is None else BLOCK_N
     call = Call(by_query, mask_rows, n_queries, n_keys, heads, group, has_state)
-    schedule = Schedule(order, entries, sets, sets_per_wave)
-    queue = Queue(counter, schedule, tasks_per_program, last_blocks, block, is_final)
+    schedule = Schedule(counter, order, entries, all_heads, heads_per_wave, tasks_per_program)
+    queue = Queue(schedule, last_blocks, block, is_final)
     keys = new_pipeline(slots_for(K, STAGES), STAGES, 1, 2)
     values = new_pipeline(slots_for(V, STAGES), STAGES, 1, 2)
     pipes = Pipelines(new_pipeline(slots_for(Q, Q_SLOTS), Q_SLOTS, 1, 1), keys, values, new_task_list())

@@ -27,9 +27,7 @@ class Call(NamedTuple):
 class Queue(NamedTuple):
     """Where the tasks come from."""
 
-    counter: Any
     schedule: Schedule
-    tasks_per_program: gl.tensor
     last_blocks: Any
     block: gl.tensor
     is_final: gl.tensor
@@ -100,10 +98,11 @@ def schedule_tasks(
 @gluon.jit
 def _take(call: Call, queue: Queue, nth: gl.tensor, BLOCK_N: gl.constexpr, ALIGN: gl.constexpr) -> gl.tuple:
     """The fields of the next task. One that sees no key gets a single tile, which is all masked."""
-    total, has_room = queue.schedule.entries * queue.schedule.sets, nth < queue.tasks_per_program
-    index = gl.atomic_add(queue.counter, has_room.to(gl.int32), sem="relaxed")
+    schedule = queue.schedule
+    total, has_room = schedule.entries * schedule.all_heads, nth < schedule.tasks_per_program
+    index = gl.atomic_add(schedule.counter, has_room.to(gl.int32), sem="relaxed")
     exists = (has_room & (index < total)).to(gl.int32)
-    batch, head, _, first = task_of(index * exists, queue.schedule, call.n_queries, call.heads, 1, 1, 128)
+    batch, head, first = task_of(index * exists, schedule, call.n_queries, call.heads)
     spans = spans_of(call.by_query, call.mask_rows, batch, call.n_queries)
     start, count, full_from, full_to = tile_range_of(spans, call.n_queries, first, 128, BLOCK_N, ALIGN)
     is_last = finishes(queue.last_blocks, queue.block, queue.is_final, first).to(gl.int32)

@@ -24,7 +24,7 @@ def width_of(x: Tensor) -> int:
 def tma_descriptor(x: Tensor, rows: int, columns: int | None = None) -> TensorDescriptor:
     """Its coordinates are [batch, head, token, dim], and whatever is out of bounds reads as zero."""
     base, shape, strides = aligned(x)
-    return unchecked_descriptor(base, shape, strides, (1, 1, rows, columns or width_of(x)))
+    return unchecked_descriptor(base, shape, strides, (1, 1, rows, columns or tile_width(shape[3], 64)))
 
 
 class Pipeline(NamedTuple):

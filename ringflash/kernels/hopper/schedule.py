@@ -1,76 +1,72 @@
-"""The order of a launch's tasks. A task is one tile of tokens, in one set of query heads.
+"""The order of a forward launch's tasks. A task is one tile of queries in one head.
 
-Tiles come in the mask's `TileOrder`, longest first, for one wave of sets after another. A small wave keeps
-its operands in the L2 cache, but too small a one leaves the GPU idle while its last long task runs.
+Tiles come in the mask's `TileOrder`, longest first, for one wave of heads after another. A small wave keeps
+its keys in the L2 cache, but too small a one leaves the GPU idle while its last long task runs.
 """
 
+import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ringflash.kernels.common.target import current_target
-from ringflash.kernels.common.tile_ranges import LARGEST_TILE, WorkTile, in_waves
-from ringflash.kernels.contract import Keys
+from ringflash.kernels.common.target import current_stream, current_target
+from ringflash.kernels.common.tile_ranges import LARGEST_TILE, in_waves
+from ringflash.masks.spec import BlockMask
 from ringflash.masks.tile_order import TILE
 
-MOST_TASKS = gl.constexpr(31)  # of a forward program, which has one overflow bit for each
-# The tiles that a forward program computes before it makes room for other kernels. One takes about 1.5 us.
+MOST_TASKS = gl.constexpr(31)  # of a program, which has one overflow bit for each
+# The tiles that a program computes before it makes room for other kernels. One takes about 1.5 us.
 _LIFETIME, _LIFETIME_BESIDE_TRANSFERS = 512, 128
-_FORWARD_WAVE, _BACKWARD_WAVE = 2, 2  # tiles of keys in a wave, for each multiprocessor
-_ITERATIONS, _LEAST_PROGRAMS = 128, 4  # to which a backward program takes more heads; for each multiprocessor
+_WAVE = 2  # tiles of keys in a wave, for each multiprocessor
+_COUNTERS = 128  # that are zeroed at once
 
 
 class Schedule(NamedTuple):
-    order: Tensor | None  # None for the order of the tokens
-    entries: int  # a set's tasks
-    sets: int  # Their heads span the batch, unless its rows have masks of their own.
-    sets_per_wave: int
+    counter: Tensor  # of the tasks that are taken
+    order: Tensor
+    entries: int  # a head's tasks
+    all_heads: int  # They span the batch, unless its rows have masks of their own.
+    heads_per_wave: int
+    tasks_per_program: int  # at most
 
 
-def forward_schedule(q: Tensor, keys: Keys, all_tiles: bool, is_last: bool) -> tuple[Schedule, int, int]:
-    """The schedule, the number of programs, and the most tasks that one takes."""
-    (batch, _, heads, _), (_, n_keys, kv_heads, _) = q.shape, keys.k.shape
-    order, processors = keys.mask.query_order, current_target().processors
-    entries, sets = (
-        order.tiles.shape[0] if all_tiles else order.busy,
-        batch * heads // keys.mask.by_query.shape[0],
-    )
-    kv_heads_per_wave = max(round(_FORWARD_WAVE * processors * TILE / n_keys), 1)
-    schedule = Schedule(order.tiles, entries, sets, min(kv_heads_per_wave * heads // kv_heads, sets))
+def schedule_of(
+    q: Tensor, k: Tensor, mask: BlockMask, all_tiles: bool, is_last: bool
+) -> tuple[Schedule, int]:
+    """The schedule, and the number of programs."""
+    (batch, _, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
+    order, processors = mask.order, current_target().processors
+    entries = order.tiles.shape[0] if all_tiles else order.busy
+    all_heads = batch * heads // mask.by_query.shape[0]
+    heads_per_wave = max(round(_WAVE * processors * TILE / n_keys), 1) * heads // kv_heads
     lifetime = _LIFETIME if is_last else _LIFETIME_BESIDE_TRANSFERS
     tasks = min(int(lifetime / (order.mean_length / TILE + 1)) + 1, MOST_TASKS.value)
-    return schedule, min(entries * sets // tasks + processors, entries * sets), tasks
+    schedule = Schedule(
+        _new_counter(q), order.tiles, entries, all_heads, min(heads_per_wave, all_heads), tasks
+    )
+    return schedule, min(entries * all_heads // tasks + processors, entries * all_heads)
 
 
-def backward_schedule(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> tuple[Schedule, int]:
-    """The schedule and the heads of a set. If deterministic, one task sums all of a tile's dK and dV."""
-    (batch, _, heads, _), order, processors = q.shape, keys.mask.key_order, current_target().processors
-    group, all_heads = heads // keys.k.shape[2], batch * heads // keys.mask.by_key.shape[0]
-    entries = (order.tiles.shape[0] if deterministic else order.busy) * (TILE // tile)
-    # Heads share one prologue and epilogue. More than two long ones would crowd the L2 cache.
-    most = max(int(_ITERATIONS / (order.mean_length / 64 + 1)), 2)
-    most = min(most, group, entries * all_heads // (_LEAST_PROGRAMS * processors))
-    size = group if deterministic else next((n for n in range(most, 1, -1) if group % n == 0), 1)
-    sets_per_wave = max(round(_BACKWARD_WAVE * processors / max(entries, 1)), 1)
-    return Schedule(None if deterministic else order.tiles, entries, all_heads // size, sets_per_wave), size
+def _new_counter(like: Tensor) -> Tensor:
+    """A zero. Zeroing costs a launch, so many are made at once; but a CUDA graph must zero its own."""
+    if not like.is_cuda or torch.cuda.is_current_stream_capturing():
+        return like.new_zeros(1, dtype=torch.int32)
+    if not (unused := _unused_counters(current_stream())):
+        unused += like.new_zeros(_COUNTERS, 4, dtype=torch.int32).unbind()  # each aligned to 16 bytes
+    return unused.pop()
+
+
+@functools.lru_cache(32)
+def _unused_counters(stream: tuple[int, int]) -> list[Tensor]:
+    return []
 
 
 @gluon.jit
-def task_of(
-    index: gl.tensor,
-    schedule: Schedule,
-    tokens: gl.tensor,
-    heads: gl.tensor,
-    group: gl.tensor,
-    heads_per_set: gl.tensor,
-    TILE: gl.constexpr,
-) -> WorkTile:
-    """If TILE is half of the order's, the last half may lie past the end."""
-    PARTS: gl.constexpr = LARGEST_TILE // TILE
-    head_set, rank = in_waves(index, schedule.entries, schedule.sets, schedule.sets_per_wave)
-    entry = rank // PARTS if schedule.order is None else gl.load(schedule.order + rank // PARTS)
-    tiles, batch_head = (tokens + LARGEST_TILE - 1) // LARGEST_TILE, head_set * heads_per_set
-    head, first = batch_head % heads, entry % tiles * LARGEST_TILE + rank % PARTS * TILE
-    return WorkTile(batch_head // heads + entry // tiles, head, head // group, first)
+def task_of(index: gl.tensor, schedule: Schedule, queries: gl.tensor, heads: gl.tensor) -> gl.tuple:
+    """A task's batch row, head and first query."""
+    batch_head, rank = in_waves(index, schedule.entries, schedule.all_heads, schedule.heads_per_wave)
+    entry, tiles = gl.load(schedule.order + rank), (queries + LARGEST_TILE - 1) // LARGEST_TILE
+    return batch_head // heads + entry // tiles, batch_head % heads, entry % tiles * LARGEST_TILE

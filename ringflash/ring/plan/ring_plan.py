@@ -118,7 +118,7 @@ class RingPlan:
     def _last_blocks(self) -> Tensor | None:
         if not self.last_block or len(self._parts) > 1 or self._parts[0].blind_queries is not None:
             return None
-        busy = [n * mask.query_order.is_busy for n, step in enumerate(self.steps) for mask in step.masks]
+        busy = [n * mask.order.is_busy for n, step in enumerate(self.steps) for mask in step.masks]
         return upload(torch.stack(busy).amax(0).int(), self._device)
 
     def _live(self, mask: MaskSpec, parts: Sequence[MaskPart]) -> LiveTokens:
