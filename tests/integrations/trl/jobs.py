@@ -27,7 +27,7 @@ datasets.disable_progress_bars()
 KINDS = ["SFT", "DPO", "Reward", "GRPO"]
 _TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}w2 {{ m.content }} w3 {% else %}"
-    "{% generation %}{{ m.content }} w1 {% endgeneration %}{% endif %}{% endfor %}"
+    "{% generation %}{{ m.content | trim }} w1{% endgeneration %} {% endif %}{% endfor %}"
 )
 
 
