@@ -31,14 +31,14 @@ def test_the_fastest_right_choices_are_stored_and_found_again(monkeypatch, capsy
             for name in runs
         }
 
-    def spoiled(queries, keys, params, dout, stats, dq, add_dq=portable.backward_pass.add_dq):
+    def spoiled(queries, keys, params, dout, stats, dq, add_dq=portable.backward_pass._add_dq):
         add_dq(queries, keys, params, dout, stats, dq)
         dq *= 2 if portable.tiles.tiles_for("dq", Q, Q).resident == 32 else 1
 
     for module in (autotune, kernels):
         monkeypatch.setattr(module, "race", race)
     monkeypatch.setattr(autotune, "_compile_all", lambda *_: None)
-    monkeypatch.setattr(portable.backward_pass, "add_dq", spoiled)
+    monkeypatch.setattr(portable.backward_pass, "_add_dq", spoiled)
     search = "--sizes 32 --warps 4 --stages 2 --seconds 0.001"
     cli.main(
         f"tune --cases 64,heads=2:1,dim=64,float16 --shapes 1x{65536 if GPU else 64}x2x1x64 {search}".split()

@@ -49,7 +49,7 @@ def table(speeds: Speeds) -> list[str]:
         ]
     rows = [["from \\ to", *ranks]]
     rows += [[a, *("-" if a == b else f"{speeds[a, b]:.3g}" for b in ranks)] for a in ranks]
-    return [f"{first:<9}" + "".join(f"{cell:>7}" for cell in cells) for first, *cells in rows]
+    return [f"{first:<9}" + "".join(f" {cell:>6}" for cell in cells) for first, *cells in rows]
 
 
 def _distances(size: int) -> list[int]:

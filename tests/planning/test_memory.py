@@ -5,7 +5,9 @@ stood in for by ones that only allocate their results.
 """
 
 import gc
+import math
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import transformers
 
 import ringflash
 from ringflash.distributed import bootstrap
+from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.kernels import eager
 from ringflash.memory import loss, tiles
 from ringflash.planning import command
@@ -38,15 +41,25 @@ JOBS = {  # ranks, and then the model's and the plan's options
 }
 
 
-class FusedNorm(torch.autograd.Function):
+class Fused(torch.autograd.Function):
+    """Keeps its inputs for backward, and allocates only its results."""
+
     @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return torch.zeros_like(x)
+    def forward(ctx, *inputs):
+        ctx.save_for_backward(*inputs)
+        return torch.zeros_like(inputs[0])
 
     @staticmethod
     def backward(ctx, _):
         return tuple(torch.zeros_like(x) for x in ctx.saved_tensors)
+
+
+KERNELS = SimpleNamespace(
+    WIDEST_NORM=math.inf,
+    rms_norm=lambda x, weight, *_: Fused.apply(x, weight),
+    gated=lambda gate, up, _: Fused.apply(gate, up),
+    rotated=lambda x, *_: -x,
+)
 
 
 def peak_of(steps):
@@ -85,12 +98,8 @@ def predicted_and_measured(folder, plan):
             patch.setattr(tiles, "TILE_TOKENS", tiles.TILE_TOKENS // SCALE)
             patch.setattr(eager, "forward", lambda *arguments: [x.zero_() for x in arguments[-1]])
             patch.setattr(eager, "backward", lambda *_: None)
-            norm = torch.nn.functional.rms_norm  # `enable` tries it in fp32.
-            patch.setattr(
-                torch.nn.functional,
-                "rms_norm",
-                lambda x, *rest: norm(x, *rest) if x.dtype == torch.float32 else FusedNorm.apply(x, rest[1]),
-            )
+            patch.setattr(conditions, "has_kernels", lambda _, dtype: dtype == torch.bfloat16)
+            patch.setattr(conditions, "kernels", lambda: KERNELS)
         [choice] = command.choices_for(plan, read_model(folder, plan.tokens))
         return float(choice.memory.tensors[ring.rank]), peak_of(steps)
 

@@ -84,8 +84,13 @@ def nth_examples(command):
         yield {flag: row["takes"][n % len(row["takes"])] for flag, row in flags.items()}
 
 
-# "auto" recomputes nothing in a run that fits without, so such a run is as it was.
-CHANGED_DEFAULTS = {"train": {"checkpointing": "auto"}}
+# "auto" recomputes nothing in a run that fits without, so such a run is as it was. A benchmark keeps all its
+# rows, and gains one for a new peer only where that is installed.
+CHANGED_DEFAULTS = {
+    "train": {"checkpointing": "auto"},
+    "bench kernels": {"peers": ["fa3", "fa4", *FLAGS["bench kernels --peers"]["default"]]},
+    "bench train": {"peers": ["liger", *FLAGS["bench train --peers"]["default"]]},
+}
 
 
 def as_flags(given):
