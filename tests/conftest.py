@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import ranks
+
 GPU = torch.cuda.is_available()
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -20,6 +22,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _trimmed_pools():
+    yield
+    ranks.trim_pools()
 
 
 def pytest_runtest_setup(item):

@@ -20,10 +20,12 @@ import socket
 import time
 import traceback
 
+import psutil
 import torch
 import torch.distributed as dist
 
 TIMEOUT = 240  # seconds for one call, first imports and compilations included
+_MOST_IDLE_BYTES = 3 << 30  # of one test process's shared ranks
 
 # Forking from a server that has imported torch makes a new pool cheap. Nothing that could touch
 # CUDA may be imported there.
@@ -128,6 +130,18 @@ def close_pools():
     """End the shared ranks, as before a test that needs all of the GPU's memory."""
     while _pools:
         _pools.popitem()[1].close()
+
+
+def trim_pools():
+    """End the largest shared pools until the rest fit. Ranks keep what they have imported and allocated."""
+    held = {size: sum(map(_private_bytes, pool.processes)) for size, pool in _pools.items()}
+    while sum(held.values()) > _MOST_IDLE_BYTES:
+        del held[size := max(held, key=held.get)]
+        _pools.pop(size).close()
+
+
+def _private_bytes(process):
+    return psutil.Process(process.pid).memory_full_info().uss if process.is_alive() else 0
 
 
 def loopback_store():
