@@ -1,10 +1,13 @@
-"""The order in which a kernel takes a mask's tiles of queries: the longest first, and the empty ones last."""
+"""The order in which a kernel takes a mask's tiles of queries: the longest first, and the empty ones last.
+
+A ring does this for each of its steps, so it is in NumPy, whose calls on small arrays cost less than torch's.
+"""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 TILE = 128
 _SEGMENT = 256  # Only so many neighbouring tiles are sorted together, since they share the L2 cache.
@@ -21,19 +24,20 @@ class TileOrder(NamedTuple):
 
 def spanned_keys(lo: Tensor, hi: Tensor, keys: Tensor | int) -> Tensor:
     """Each tile's length, among `keys` or that many. Bounds never decrease, so its two ends give it."""
-    keys = keys if isinstance(keys, Tensor) else torch.arange(keys, device="cpu")
-    first = torch.arange(0, lo.shape[1], TILE, device="cpu")
-    last = (first + TILE - 1).clamp_(max=lo.shape[1] - 1)
-    return torch.searchsorted(keys, hi[:, last]) - torch.searchsorted(keys, lo[:, first])
+    positions = keys.numpy() if isinstance(keys, Tensor) else np.arange(keys)
+    first = np.arange(0, lo.shape[1], TILE)
+    last = np.minimum(first + TILE, lo.shape[1]) - 1
+    start, stop = positions.searchsorted([lo.numpy()[:, first], hi.numpy()[:, last]])
+    return torch.from_numpy(stop - start)
 
 
 def tile_order(lengths: Tensor) -> TileOrder:
     """From the lengths by (mask row, tile). The result is on the host."""
-    is_busy = (lengths > 0).any(0)
-    priority = ((lengths + 1) * is_busy).flatten()
-    segments = pad(priority, (0, -len(priority) % _SEGMENT)).view(-1, _SEGMENT)
-    places = segments.amax(1).argsort(stable=True).argsort()
-    priority = ((segments + (places[:, None] << 32)) * (segments > 0)).flatten()[: len(priority)]
+    is_busy = (lengths.numpy() > 0).any(0)
+    priority = ((lengths.numpy() + 1) * is_busy).ravel()
+    longest = np.maximum.reduceat(priority, np.arange(0, len(priority), _SEGMENT))
+    places = longest.argsort(kind="stable").argsort().repeat(_SEGMENT)[: len(priority)]
+    tiles = np.lexsort((-priority, -(places + 1) * (priority > 0))).astype(np.int32)
     busy = int(is_busy.sum()) * len(lengths)
-    tiles = priority.argsort(descending=True, stable=True).int()
-    return TileOrder(tiles, is_busy, busy, int(lengths.sum()) / max(busy, 1))
+    mean_length = int(lengths.numpy().sum()) / max(busy, 1)
+    return TileOrder(torch.from_numpy(tiles), torch.from_numpy(is_busy), busy, mean_length)

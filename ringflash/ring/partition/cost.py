@@ -66,4 +66,4 @@ def _pairs(queries: Ranges, keys: Ranges, mask: MaskSpec) -> Tensor:
 
 
 def _triangle(side: Tensor) -> Tensor:
-    return side.clamp(min=0) * (side + 1) // 2
+    return side.clamp(min=0) * (side + 1) >> 1

@@ -28,9 +28,10 @@ class Ranges(NamedTuple):
         """How many of the numbers lie below each limit. The ranges must be ascending and disjoint."""
         if not len(self.starts):
             return torch.zeros_like(limits)
-        last = torch.searchsorted(self.stops, limits).clamp_(max=len(self.stops) - 1)
-        start, stop = self.starts[last], self.stops[last]
-        return (self.stops - self.starts).cumsum(0)[last] - stop + limits.clamp(start, stop)
+        starts, stops, bounds = self.starts.numpy(), self.stops.numpy(), limits.numpy()
+        last = stops[:-1].searchsorted(bounds)
+        start, stop = starts[last], stops[last]
+        return torch.from_numpy((stops - starts).cumsum()[last] - stop + bounds.clip(start, stop))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,9 +38,10 @@ class CommSchedule:
         size = partition.size
         self.owned = [partition.owned_by(rank) for rank in range(size)]
         receivers, seen = _seen_keys(partition, parts)
-        self._needed = torch.stack([owned.count_below(seen) for owned in self.owned])  # (owner, 2, ranges)
+        needed = torch.stack([owned.count_below(seen) for owned in self.owned])  # (owner, 2, ranges)
+        self._needed = needed.numpy()
         self._first_range = torch.searchsorted(receivers, integers(range(size + 1))).tolist()
-        self.rows = receivers.new_zeros(size, size).index_add_(0, receivers, self._needed.diff(dim=1)[:, 0].T)
+        self.rows = receivers.new_zeros(size, size).index_add_(0, receivers, needed.diff(dim=1)[:, 0].T)
         self.rows.fill_diagonal_(0)
         least = max(partition.owner_counts)
         if pairs is None:
@@ -48,13 +50,18 @@ class CommSchedule:
             self.step = _merged_steps(self.rows, pairs, least, min(most_rows, partition.tokens))
         self.steps = int(self.step.max())
 
+    def peers(self, rank: int, number: int) -> tuple[list[int], list[int]]:
+        """Who uses the rank's keys in the step of this number, and whose keys the rank uses in it."""
+        step = self.step.numpy()
+        return np.flatnonzero(step[:, rank] == number).tolist(), np.flatnonzero(step[rank] == number).tolist()
+
     def needed_rows(self, receiver: int, owner: int) -> slice | Tensor:
         """The rows of the owner's shard that the receiver sees: a slice, if they are consecutive."""
         bounds = self._needed[owner, :, self._first_range[receiver] : self._first_range[receiver + 1]]
         ranges = [(start, stop) for start, stop in zip(*bounds.tolist(), strict=True) if start < stop]
         if all(a[1] == b[0] for a, b in pairwise(ranges)):
             return slice(ranges[0][0], ranges[-1][1])
-        return Ranges(*bounds).numbers()
+        return Ranges(*torch.from_numpy(bounds)).numbers()
 
 
 def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:

@@ -92,12 +92,13 @@ class RingPlan:
 
     def _step(self, number: int) -> Step:
         schedule, us = self._schedule, self._owner
-        sent = {peer: schedule.needed_rows(peer, us) for peer in _where(schedule.step[:, us], number)}
-        needed = {peer: schedule.needed_rows(us, peer) for peer in _where(schedule.step[us], number)}
+        receivers, owners = schedule.peers(us, number)
+        sent = {peer: schedule.needed_rows(peer, us) for peer in receivers}
+        needed = {peer: schedule.needed_rows(us, peer) for peer in owners}
         keys = {peer: schedule.owned[peer].numbers()[rows] for peer, rows in needed.items()}
         peers = sorted(keys, key=lambda peer: int(keys[peer][0]))
         positions, order, inverse = torch.cat([integers([]), *(keys[peer] for peer in peers)]), None, None
-        if (positions[1:] < positions[:-1]).any():
+        if len(peers) > 1 and (positions[1:] < positions[:-1]).any():
             positions, order = positions.sort()
             order = upload(order, self._device)
             inverse = order.argsort()
@@ -132,10 +133,6 @@ def _work(partition: Partition, mask: MaskSpec, parts: Sequence[MaskPart]) -> Te
     if len(partition.owners) > _MOST_CHUNKS:
         return None
     return pairs_between(partition, mask) if mask.spans is None else sampled_pairs_between(partition, parts)
-
-
-def _where(numbers: Tensor, number: int) -> list[int]:
-    return (numbers == number).nonzero()[:, 0].tolist()
 
 
 def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 class Transfers(NamedTuple):
@@ -20,35 +20,38 @@ class Transfers(NamedTuple):
 def assign_steps(rows: Tensor, capacity: int) -> Tensor:
     """Each transfer's step. There are few, and in none does a rank send or receive over `capacity` rows.
 
-    `rows` and the result are (receiver, owner). Each rank takes its owners in ring order, spread evenly over
-    the steps, so that ranks which share a document keep pace with each other. The transfers that go one
-    distance around the ring have no receiver or owner in common, so they are placed at once.
+    `rows` and the result are (receiver, owner), and no entry of `rows` is above `capacity`. Each rank takes
+    its owners in ring order, spread evenly over the steps, so that ranks which share a document keep pace
+    with each other. The transfers that go one distance around the ring have no receiver or owner in common,
+    so they are placed at once. This is most of a large ring's planning, hence NumPy and narrow integers.
     """
-    ranks = torch.arange(len(rows), device="cpu")
-    owners = (ranks - ranks[:, None]) % len(rows)  # (distance, receiver), like the next two
-    counts = rows[ranks, owners]
-    fewest = math.ceil(int(torch.maximum(rows.sum(0), rows.sum(1)).max()) / max(capacity, 1))
-    turns = (counts > 0).cumsum(0).sub_(1).clamp_(min=0) * fewest // (counts > 0).sum(0).clamp_(min=1)
-    received, sent = rows.new_zeros(2, fewest, len(rows))
-    for distance in counts.any(1).nonzero()[:, 0].tolist():
-        owner, count, step = owners[distance], counts[distance], turns[distance]
-        over = (torch.maximum(received[step, ranks], sent[step, owner]) + count > capacity).nonzero()[:, 0]
+    size, ranks = len(rows), np.arange(len(rows))
+    owners = (ranks - ranks[:, None]) % size  # (distance, receiver), like the next two
+    counts = rows.numpy()[ranks, owners].astype(np.min_scalar_type(capacity))
+    steps = math.ceil(int(torch.maximum(rows.sum(0), rows.sum(1)).max()) / max(capacity, 1))
+    turns = ((counts > 0).cumsum(0) - 1).clip(min=0) * steps // (counts > 0).sum(0).clip(min=1)
+    # By step, what each rank receives, and below that what each sends. A distance adds at most one step.
+    loads = np.zeros((2 * size, steps + size), counts.dtype)
+    ends = np.stack(np.broadcast_arrays(ranks, size + owners), 1)  # each transfer's two rows of `loads`
+    for distance in np.flatnonzero(counts.any(1)):
+        count, step, starts = counts[distance], turns[distance], ends[distance] * loads.shape[1]
+        over = np.flatnonzero(loads.take(starts + step).max(0) > capacity - count)
         if len(over):
-            has_room = torch.maximum(received[:, over], sent[:, owner[over]]) + count[over] <= capacity
-            step[over] = _next_with_room(has_room, step[over])
-            if step.max() == len(sent):
-                received, sent = pad(received, (0, 0, 0, 1)), pad(sent, (0, 0, 0, 1))
-        received.index_put_((step, ranks), count, accumulate=True)
-        sent.index_put_((step, owner), count, accumulate=True)
-    return torch.zeros_like(rows).index_put_((ranks, owners), (turns + 1) * (counts > 0))
+            fuller = np.maximum(*loads[ends[distance][:, over], :steps])
+            step[over] = _next_with_room(fuller <= capacity - count[over, None], step[over])
+            steps = max(steps, step.max() + 1)
+        loads.ravel()[starts + step] += count
+    assigned = np.zeros_like(turns)
+    assigned[ranks, owners] = (turns + 1) * (counts > 0)
+    return torch.from_numpy(assigned)
 
 
-def _next_with_room(has_room: Tensor, turns: Tensor) -> Tensor:
-    """For each column of (steps, transfers), the next step from its turn on, in a circle; or a new step."""
-    steps = len(has_room)
-    later = (torch.arange(steps, device="cpu")[:, None] - turns) % steps
-    wait = torch.where(has_room, later, steps).amin(0)
-    return torch.where(wait < steps, (turns + wait) % steps, steps)
+def _next_with_room(has_room: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """For each row of (transfers, steps), the next step from its turn on, in a circle; or a new step."""
+    transfers, steps = np.arange(len(turns)), np.arange(has_room.shape[1], dtype=np.int32)
+    choices = np.concatenate([has_room & (steps >= turns.astype(np.int32)[:, None]), has_room], 1)
+    first = choices.argmax(1)
+    return np.where(choices[transfers, first], first % len(steps), len(steps))
 
 
 def simulate_pass(computing: Tensor, transfers: Transfers) -> float:
@@ -61,7 +64,7 @@ def simulate_pass(computing: Tensor, transfers: Transfers) -> float:
         torch.zeros_like(computing).index_put_((during, rank), seconds.to(computing), accumulate=True)
         for rank in (receivers, senders)
     )
-    ends = torch.stack([receivers, senders], 1)[during.argsort()]
+    ends = torch.stack([receivers, senders], 1)[during.int().argsort()]
     counts = (2 * during.bincount(minlength=len(computing))).tolist()
     by_step = ends.flatten().split(counts), ends.flip(1).flatten().split(counts)
     now = torch.zeros_like(computing[0])
