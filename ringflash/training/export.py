@@ -19,7 +19,7 @@ from torch import Tensor
 from ringflash.integrations.hf import loading
 from ringflash.integrations.hf.configs import context_of, load_config
 from ringflash.monitor import peers
-from ringflash.training import lora, storage
+from ringflash.training import heap, lora, storage
 from ringflash.training.checkpoint.save import writing
 from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.engines.base import Engine
@@ -147,6 +147,7 @@ class Exporter:
             files.append((folder / "model.safetensors").rename(folder / f"part-{len(files)}"))
 
         for names in _in_files(shapes, self._dtype.itemsize):
+            heap.trim()
             _on_first(partial(write, self._gathered(engine, names)))
         _on_first(lambda: _number(files))
         _on_first(lambda: self._write_beside(folder))

@@ -5,6 +5,7 @@
 The model has 500M weights, so this takes 14 GB of memory and as much of FOLDER's disk. Linux only.
 """
 
+import json
 import re
 import shutil
 import sys
@@ -47,9 +48,19 @@ def peaks(size, idle, options):
     return [peak - base for peak, base in zip(most, before, strict=True)]
 
 
+def chosen_engine(name, folder):
+    """By default, ZeRO 3 keeps 1e9 gathered weights between the passes of a step, which here is all."""
+    given = engine(name, folder)
+    if name == "zero3":
+        file = json.loads(Path(given["deepspeed"]).read_text())
+        file["zero_optimization"]["stage3_max_reuse_distance"] = 0
+        Path(given["deepspeed"]).write_text(json.dumps(file))
+    return given
+
+
 def measure(folder, name, size):
     """One step and its export, and then in new processes a second from the checkpoint."""
-    given = engine(name, folder) | {"tokens": 32, "batch": 1, "resume": True, "keep": 1}
+    given = chosen_engine(name, folder) | {"tokens": 32, "batch": 1, "resume": True, "keep": 1}
     large = given | {"model": str(folder / "base"), "model_config": None, "tokenizer": "bytes"}
     idle = settings(folder, **given, steps=1, out=str(folder / "idle"))
     found = [peaks(size, idle, settings(folder, **large, steps=steps)) for steps in (1, 2)]

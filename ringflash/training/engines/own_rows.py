@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from ringflash.training import heap
 from ringflash.training.engines.base import even_span
 
 SMALLEST = 1 << 16  # Every rank holds all of a weight with fewer values.
@@ -41,6 +42,7 @@ def keep(parameter: nn.Parameter, dtype: torch.dtype | None = None) -> None:
     zeros = torch.frombuffer(pages, dtype=dtype).view(parameter.shape)
     zeros[rows.start : rows.stop] = parameter.data[rows.start : rows.stop]
     parameter.data = zeros
+    heap.trim()
 
 
 def make_whole(parameter: nn.Parameter, device: torch.device) -> None:

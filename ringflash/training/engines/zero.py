@@ -12,6 +12,7 @@ from ringflash.integrations import hf
 from ringflash.integrations.deepspeed import internals
 from ringflash.integrations.deepspeed.engine import initialize, prepare
 from ringflash.integrations.hf.loading import towers
+from ringflash.training import heap
 from ringflash.training.engines import own_rows, zero_config
 from ringflash.training.engines.base import (
     WEIGHT,
@@ -41,6 +42,7 @@ class Zero(Engine):
         }
         self._prepare(model, arguments)
         self.module, *_ = initialize(model=model, model_parameters=groups, **arguments)
+        heap.trim()
         self.optimizer = self.module.basic_optimizer
         self.micro_batch = config["train_micro_batch_size_per_gpu"]
         self.name = f"DeepSpeed ZeRO {config['zero_optimization']['stage']}"

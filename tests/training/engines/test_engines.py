@@ -1,6 +1,7 @@
 """The gradient that each engine gives the optimizer, and the weights that it starts from."""
 
 import json
+import multiprocessing
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from ringflash.training.options import Options
 from ringflash.training.settings import Settings
 from tests import ranks
 from tests.integrations.hf.models import assert_same
+from tests.training.footprint import SHAPE, private_bytes
 from tests.training.runs import TINY, engine, needs_deepspeed, pretrained, saved, settings, train, train_here
 
 slow = pytest.mark.slow
@@ -99,6 +101,23 @@ def test_when_loading_ends_a_rank_holds_its_own_rows_and_no_others(tmp_path, fam
         for name, x in weights.items():
             assert torch.equal(x.chunk(2)[rank], whole[name].chunk(2)[rank]), name
             assert not x.chunk(2)[1 - rank].any(), name
+
+
+def bytes_kept_by_loading(options):
+    options, here = Options(**options), multiprocessing.current_process()
+    config, before = model.read_config(options), private_bytes(here)
+    loaded = model.build(options, config, Settings(tokens=8, held_out=0, lr=0, dtype="float32"), True)
+    return (private_bytes(here) - before) / (4 * loaded.num_parameters())
+
+
+@slow
+def test_the_whole_weights_that_pass_through_a_rank_leave_no_memory_behind(tmp_path):
+    config = transformers.LlamaConfig(**SHAPE | {"num_hidden_layers": 6}, vocab_size=256)
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    base.save_pretrained(tmp_path / "base")
+    options = settings(tmp_path, model=str(tmp_path / "base"), model_config=None, tokenizer="bytes")
+    with ranks.Pool(4, environment={"CUDA_VISIBLE_DEVICES": ""}) as pool:
+        assert max(pool.run(bytes_kept_by_loading, options)) < 0.4
 
 
 def merged(tmp_path, file):
