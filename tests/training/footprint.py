@@ -49,11 +49,11 @@ def peaks(size, idle, options):
 
 
 def chosen_engine(name, folder):
-    """By default, ZeRO 3 keeps 1e9 gathered weights between the passes of a step, which here is all."""
+    """By default, a step of ZeRO 3 keeps up to 1e9 weights gathered, which here is all of them."""
     given = engine(name, folder)
     if name == "zero3":
         file = json.loads(Path(given["deepspeed"]).read_text())
-        file["zero_optimization"]["stage3_max_reuse_distance"] = 0
+        file["zero_optimization"] |= {"stage3_max_live_parameters": 5 * 10**7, "stage3_max_reuse_distance": 0}
         Path(given["deepspeed"]).write_text(json.dumps(file))
     return given
 

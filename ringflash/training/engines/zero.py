@@ -121,6 +121,8 @@ class Zero3(Zero):
         """Partition one layer at a time. `initialize` would first put the whole model on the device."""
         config, device, done = prepare(model=model, **arguments), arguments["ring"].device, set()
         deepspeed.init_distributed()  # Without it, `Init` takes the config to be for one rank.
+        if device.type == "cpu":  # Every pass gathers every weight in host memory.
+            heap.bypass()
         for module in (*hf.layers(model), *towers(model), model):
             for parameter in module.parameters():
                 if parameter not in done:
