@@ -5,7 +5,6 @@
 The model has 500M weights, so this takes 14 GB of memory and as much of FOLDER's disk. Linux only.
 """
 
-import json
 import re
 import shutil
 import sys
@@ -23,6 +22,8 @@ from tests.training.runs import engine, settings
 
 SHAPE = {"hidden_size": 1280, "intermediate_size": 4096, "num_hidden_layers": 21, "num_attention_heads": 10}
 ENVIRONMENT = {"WANDB_MODE": "disabled", "CUDA_VISIBLE_DEVICES": ""}
+# By default, a step of ZeRO 3 keeps up to 1e9 weights gathered, which here is all of them.
+FEW_GATHERED = {"stage3_max_live_parameters": 5 * 10**7, "stage3_max_reuse_distance": 0}
 
 
 def private_bytes(process):
@@ -48,19 +49,9 @@ def peaks(size, idle, options):
     return [peak - base for peak, base in zip(most, before, strict=True)]
 
 
-def chosen_engine(name, folder):
-    """By default, a step of ZeRO 3 keeps up to 1e9 weights gathered, which here is all of them."""
-    given = engine(name, folder)
-    if name == "zero3":
-        file = json.loads(Path(given["deepspeed"]).read_text())
-        file["zero_optimization"] |= {"stage3_max_live_parameters": 5 * 10**7, "stage3_max_reuse_distance": 0}
-        Path(given["deepspeed"]).write_text(json.dumps(file))
-    return given
-
-
 def measure(folder, name, size):
     """One step and its export, and then in new processes a second from the checkpoint."""
-    given = chosen_engine(name, folder) | {"tokens": 32, "batch": 1, "resume": True, "keep": 1}
+    given = engine(name, folder, **FEW_GATHERED) | {"tokens": 32, "batch": 1, "resume": True, "keep": 1}
     large = given | {"model": str(folder / "base"), "model_config": None, "tokenizer": "bytes"}
     idle = settings(folder, **given, steps=1, out=str(folder / "idle"))
     found = [peaks(size, idle, settings(folder, **large, steps=steps)) for steps in (1, 2)]

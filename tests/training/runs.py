@@ -54,15 +54,15 @@ def needs_deepspeed():
         pytest.skip("needs DeepSpeed")
 
 
-def zero(folder, stage):
+def zero(folder, stage, **changes):
     needs_deepspeed()
     path = folder / f"zero{stage}.json"
-    path.write_text(json.dumps({"zero_optimization": {"stage": stage, **ZERO_BUCKETS}}))
+    path.write_text(json.dumps({"zero_optimization": {"stage": stage, **ZERO_BUCKETS, **changes}}))
     return {"engine": "deepspeed", "deepspeed": str(path)}
 
 
-def engine(name, folder):
-    return zero(folder, int(name[-1])) if name.startswith("zero") else {"engine": name}
+def engine(name, folder, **zero_changes):
+    return zero(folder, int(name[-1]), **zero_changes) if name.startswith("zero") else {"engine": name}
 
 
 def pretrained(folder, family="llama", **changes):
