@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from ringflash.memory.deferred import placeholder, with_values
+
 TILE_TOKENS = 8192
 
 TokenWise = Callable[..., Tensor]
@@ -35,7 +37,7 @@ def tiled(
     like = inputs[0] if like is None else like
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     anchor = _Backward.apply(function, tiles, (like.shape[1:], like.dtype), len(inputs), *inputs, *trained)
-    return _Forward.apply(anchor, function, tiles, tuple(inputs))
+    return with_values(anchor, lambda: _forward(function, tiles, inputs))
 
 
 def leaves_of(result: Tensor) -> list[Tensor]:
@@ -61,25 +63,8 @@ def _forward(function: TokenWise, tiles: list[slice], inputs: Sequence[Tensor]) 
     return result
 
 
-class _Forward(torch.autograd.Function):
-    """Computes the values. It is applied after `_Backward`, and saves nothing.
-
-    A checkpoint stops recomputing at the last tensor saved, so it never runs this a second time.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, function: TokenWise, tiles: list[slice], inputs: Sequence[Tensor]
-    ) -> Tensor:
-        return _forward(function, tiles, inputs)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return upstream, None, None, None
-
-
 class _Backward(torch.autograd.Function):
-    """Computes the gradients. Its result is a placeholder of the right shape that takes no memory."""
+    """Computes the gradients. Its result is a placeholder."""
 
     @staticmethod
     def forward(
@@ -95,7 +80,7 @@ class _Backward(torch.autograd.Function):
         ctx.function, ctx.parameters = function, tensors[count:]
         ctx.tiles, ctx.conditions = tiles, _Conditions(tensors[0])
         shape, dtype = row
-        return tensors[0].new_empty((), dtype=dtype).expand(len(tensors[0]), *shape)
+        return placeholder(tensors[0], (len(tensors[0]), *shape), dtype)
 
     @staticmethod
     @once_differentiable
