@@ -33,6 +33,18 @@ def test_the_gate(is_gelu, tokens):
     assert_rounded_once(lambda *parts: tokenwise.gated(*parts, is_gelu), formula, *both.chunk(2, -1))
 
 
+@pytest.mark.parametrize("is_gelu", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(0, 300), (11, 301), (70, 512)])
+def test_the_gates_backward_in_place_leaves_the_gradients_and_the_result(is_gelu, tokens, width):
+    both, dout = random(tokens, 2 * width), random(tokens, width)
+    gate, up = (x.double().requires_grad_() for x in both.chunk(2, -1))
+    out = (gelu(gate, approximate="tanh") if is_gelu else silu(gate)) * up
+    want = torch.cat([*torch.autograd.grad(out, (gate, up), dout.double()), out], 1)
+    tokenwise.gated_backward_(*both.chunk(2, -1), dout, is_gelu)
+    got = torch.cat([both, dout], 1).double()
+    torch.testing.assert_close(got, want, rtol=torch.finfo(HALF).eps, atol=2e-5)
+
+
 @pytest.mark.parametrize(("shape", "offset"), [((3, 150, 40), 0), ((1, 7, 5000), 1), ((0, 40), 0)])
 def test_the_norm(shape, offset):
     def formula(x, weight):

@@ -58,6 +58,7 @@ KERNELS = SimpleNamespace(
     WIDEST_NORM=math.inf,
     rms_norm=lambda x, weight, *_: Fused.apply(x, weight),
     gated=lambda gate, up, _: Fused.apply(gate, up),
+    gated_backward_=lambda *_: None,
     rotated=lambda x, *_: -x,
 )
 

@@ -1,7 +1,7 @@
 """Kernels for the steps between a layer's matmuls. Each computes in fp32, and rounds once."""
 
-from ringflash.kernels.tokenwise.gate import gated
+from ringflash.kernels.tokenwise.gate import gated, gated_backward_
 from ringflash.kernels.tokenwise.norm import WIDEST_NORM, rms_norm
 from ringflash.kernels.tokenwise.rope import rotated
 
-__all__ = ["WIDEST_NORM", "gated", "rms_norm", "rotated"]
+__all__ = ["WIDEST_NORM", "gated", "gated_backward_", "rms_norm", "rotated"]

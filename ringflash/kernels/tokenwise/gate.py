@@ -19,6 +19,14 @@ def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return _Gated.apply(gate, up, gelu)
 
 
+def gated_backward_(gate: Tensor, up: Tensor, dout: Tensor, gelu: bool) -> None:
+    """Overwrites `gate` and `up` with their gradients, and `dout`, the result's gradient, with the result.
+
+    All are (rows, width). The rows of `gate` and `up` are contiguous, and so is all of `dout`.
+    """
+    _run(gate, up, dout, None, None, gelu, in_place=True)
+
+
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
@@ -36,12 +44,22 @@ class _Gated(torch.autograd.Function):
         return dgate, dup, None
 
 
-def _run(gate: Tensor, up: Tensor, out: Tensor, dgate: Tensor | None, dup: Tensor | None, gelu: bool) -> None:
+def _run(
+    gate: Tensor,
+    up: Tensor,
+    out: Tensor,
+    dgate: Tensor | None,
+    dup: Tensor | None,
+    gelu: bool,
+    in_place: bool = False,
+) -> None:
     gate, up = as_rows(gate), as_rows(up)
     count, width = gate.shape
     programs = -(-count // _ROWS.value) * -(-width // _COLUMNS.value)
     with torch.cuda.device_of(gate):
-        _launch(programs, gate, gate.stride(0), up, up.stride(0), out, dgate, dup, count, width, gelu)
+        _launch(
+            programs, gate, gate.stride(0), up, up.stride(0), out, dgate, dup, count, width, gelu, in_place
+        )
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -56,6 +74,7 @@ def gate_kernel(
     count: tl.tensor,
     width: tl.tensor,
     GELU: tl.constexpr,
+    IN_PLACE: tl.constexpr,
 ) -> None:
     """In backward, `Out` holds the result's gradient."""
     tiles = tl.cdiv(width, _COLUMNS)
@@ -71,12 +90,18 @@ def gate_kernel(
     if GELU:
         z, slope = 1.5957691216 * x * (1 + 0.044715 * x * x), 1.5957691216 * (1 + 3 * 0.044715 * x * x)
     share = tl.sigmoid(z)
+    if IN_PLACE or DGate is not None:
+        dout = load_rows(Out, width, rows, columns, exists)
+        dgate, dup = dout * up * share * (1 + x * (1 - share) * slope), dout * x * share
+        if IN_PLACE:
+            tl.debug_barrier()  # One thread may store what another has loaded.
+            tl.store(Gate + rows * gate_stride + columns, dgate, exists)
+            tl.store(Up + rows * up_stride + columns, dup, exists)
+        else:
+            tl.store(DGate + at, dgate, exists)
+            tl.store(DUp + at, dup, exists)
     if DGate is None:
         tl.store(Out + at, x * share * up, exists)
-    else:
-        dout = load_rows(Out, width, rows, columns, exists)
-        tl.store(DGate + at, dout * up * share * (1 + x * (1 - share) * slope), exists)
-        tl.store(DUp + at, dout * x * share, exists)
 
 
 _launch = Launcher(gate_kernel, num_warps=4, enable_fp_fusion=True)

@@ -3,22 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
+from torch.utils.module_tracker import ModuleTracker
 
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.modules import override
 from ringflash.integrations.hf.patches.fused import conditions
+from ringflash.integrations.hf.patches.fused.mlp import Form, gated_mlp
 from ringflash.integrations.hf.patches.head.hooks import Hooks
-
-
-class _Form(NamedTuple):
-    gelu: bool
-    up_is_first: bool
-    projections: tuple[str, ...] = ()  # in the order of their calls. One may make both `gate` and `up`.
 
 
 def install(feed_forwards: Sequence[nn.Module]) -> None:
@@ -35,8 +31,31 @@ def _mlp_forward(mlp: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwa
     is_taken = len(inputs) == 1 and conditions.takes(*inputs, projected=True)
     if not (is_taken and conditions.is_class_forward(mlp, stock)) or (form := _form(mlp, _try_mlp)) is None:
         return stock(*args, **kwargs)
-    *ups, down = (getattr(mlp, name) for name in form.projections)
+    *ups, down = projections = [getattr(mlp, name) for name in form.projections]
+    if torch.is_grad_enabled() and _as_in_forward(mlp, _are_plain(projections, inputs[0])):
+        return gated_mlp(inputs[0], [x.weight for x in projections], form)
     return down(_gated([up(*inputs) for up in ups], form))
+
+
+def _are_plain(projections: Sequence[Any], x: Tensor) -> bool:
+    """Whether a call of each is one matmul with its weight, and no adapter, hook, cast or gather."""
+    if any(type(p) is not nn.Linear or "forward" in vars(p) or p.bias is not None for p in projections):
+        return False
+    weights, kind = [p.weight for p in projections], x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return (
+        conditions.takes(x, *weights)
+        and all(y.dtype == dtype and not internals.is_sharded(y) for y in (x, *weights))
+        and len({y.shape for y in weights[:-1]}) == 1
+        and not Hooks(projections).has_any
+    )
+
+
+def _as_in_forward(mlp: nn.Module, is_plain: bool) -> bool:
+    """A checkpoint must recompute the tensors that forward saved, even if a hook has been removed since."""
+    if not ModuleTracker().is_bw:
+        vars(mlp)["ringflash_was_plain"] = is_plain
+    return is_plain and vars(mlp).get("ringflash_was_plain", True)
 
 
 def _experts_gate(experts: nn.Module, stock: Callable[..., Tensor], both: Tensor) -> Tensor:
@@ -46,8 +65,8 @@ def _experts_gate(experts: nn.Module, stock: Callable[..., Tensor], both: Tensor
     return _gated([both], form) if is_usual and (form := _form(experts, _try_experts)) else stock(both)
 
 
-def _gated(parts: Sequence[Tensor], form: _Form) -> Tensor:
-    gate, up = _gate_and_up(parts, form.up_is_first)
+def _gated(parts: Sequence[Tensor], form: Form) -> Tensor:
+    gate, up = form.gate_and_up(parts)
     if conditions.takes(gate, up) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
         return conditions.kernels().gated(gate, up, form.gelu)
     return _reference(gate, up, form.gelu)
@@ -57,11 +76,7 @@ def _reference(gate: Tensor, up: Tensor, is_gelu: bool) -> Tensor:
     return (gelu(gate, approximate="tanh") if is_gelu else silu(gate)) * up
 
 
-def _gate_and_up(parts: Sequence[Tensor], up_is_first: bool) -> Sequence[Tensor]:
-    return (parts if len(parts) == 2 else parts[0].chunk(2, -1))[:: -1 if up_is_first else 1]
-
-
-def _form(module: nn.Module, trial: Callable[[nn.Module], _Form | None]) -> _Form | None:
+def _form(module: nn.Module, trial: Callable[[nn.Module], Form | None]) -> Form | None:
     """It is tried again when a part is replaced. An activation that a user has changed must be called."""
     kinds = [type(child) for child in module.children()]
     if vars(module).get("ringflash_gate", [None])[0] != kinds:
@@ -89,7 +104,7 @@ def _stand_in(module: nn.Module, **projections: Callable[[Tensor], Tensor]) -> A
     return conditions.stand_in(module, **activations, **projections)
 
 
-def _try_mlp(mlp: nn.Module) -> _Form | None:
+def _try_mlp(mlp: nn.Module) -> Form | None:
     calls: list[tuple[str, Tensor, Tensor]] = []
 
     def project(name: str, x: Tensor) -> Tensor:
@@ -110,14 +125,15 @@ def _try_mlp(mlp: nn.Module) -> _Form | None:
     return form and form._replace(projections=tuple(call[0] for call in calls))
 
 
-def _try_experts(experts: nn.Module) -> _Form | None:
+def _try_experts(experts: nn.Module) -> Form | None:
     both = conditions.numbers(6, 32)
     return _matching([both], getattr(type(experts), internals.APPLY_GATE)(_stand_in(experts), both.clone()))
 
 
-def _matching(parts: Sequence[Tensor], result: Tensor) -> _Form | None:
+def _matching(parts: Sequence[Tensor], result: Tensor) -> Form | None:
     for is_gelu, up_is_first in product((False, True), repeat=2):
-        gate, up = _gate_and_up(parts, up_is_first)
+        form = Form(is_gelu, up_is_first)
+        gate, up = form.gate_and_up(parts)
         if conditions.agree(result, _reference(gate, up, is_gelu), 1e-7):
-            return _Form(is_gelu, up_is_first)
+            return form
     return None

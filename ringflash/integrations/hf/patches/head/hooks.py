@@ -29,6 +29,10 @@ class Hooks:
         self._managed = [m for m in modules if _select(getattr(m, _TABLES[0]), of_engine=True)]
 
     @property
+    def has_any(self) -> bool:
+        return any(self._tables)
+
+    @property
     def user_has_any(self) -> bool:
         return any(self._of_user)
 
