@@ -92,9 +92,8 @@ def _working(model: Model, job: Job, tokens: Tensor, buffer_bytes: Sequence[int]
         traded = (4 * queries + 6 * outputs + 6 * keys) * (split > 1)
         moments.append(tokens * (4 * width + 8 * queries + 2 * outputs + 8 * keys + traded) + ring)
         projections = max(projections, 2 * queries + 2 * keys)
-    in_the_mlp = (
-        tokens * (10 * width + projections) + tokens.clamp(max=tiles.TILE_TOKENS) * 12 * model.mlp_width
-    )
+    per_token = (12 if model.has_experts else 8) * model.mlp_width  # A dense MLP's backward works in place.
+    in_the_mlp = tokens * (10 * width + projections) + tokens.clamp(max=tiles.TILE_TOKENS) * per_token
     return torch.stack([*moments, in_the_mlp + 4 * model.largest_layer]).amax(0)
 
 

@@ -23,6 +23,7 @@ class Model(NamedTuple):
     attention: Counter[AttentionShape]  # how many layers have each shape
     recurrences: tuple[Recurrence, ...] = ()
     frozen_weights: int = 0  # of a vision tower
+    has_experts: bool = False
 
     @property
     def window(self) -> int | None:
@@ -81,6 +82,7 @@ def read_model(name: str, tokens: int, allow_untested: bool = False) -> Model:
         Counter(model_shape.attention_shapes(model)),
         tuple(model_shape.recurrences(model)),
         _weights(model) - trained,
+        model_shape.experts_per_token(text) is not None,
     )
 
 
