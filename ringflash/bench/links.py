@@ -22,9 +22,9 @@ class NullCommunicator(Communicator):
         self.sent_bytes += sum(x.nbytes for _, x in sends)
         for _, x in receives:
             if x.is_floating_point() and x.numel():
-                if len(self._noise.get(x.dtype, ())) < x.numel():
+                if x.dtype not in self._noise or self._noise[x.dtype].numel() < x.numel():
                     self._noise[x.dtype] = torch.randn_like(x).flatten()
-                x.copy_(self._noise[x.dtype][: x.numel()].view_as(x))
+                x.copy_(self._noise[x.dtype].as_strided(x.shape, x.stride()))
         return lambda: None
 
     def all_gather(self, x: Tensor, tag: MessageTag | str) -> list[Tensor]:

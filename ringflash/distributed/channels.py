@@ -18,6 +18,7 @@ from ringflash.timing import WAIT, timed
 
 Messages = Sequence[tuple[int, Tensor]]  # a peer, and a contiguous tensor that is not empty
 _BACKENDS = ("ProcessGroupGloo", "ProcessGroupNCCL")
+_NCCL_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.uint8)  # Others are sent as bytes.
 _UNUSED_TAG = 2**30
 _CONNECTION_BYTES = 400 << 20  # about what NCCL allocates for a peer on the same node
 _numbers = itertools.count()
@@ -110,14 +111,18 @@ class NcclChannel:
     def _post(self, sends: Messages, receives: Messages) -> Any:
         self._group._start_coalescing()
         for peer, x in receives:
-            self._group.recv([_bytes(x)], peer, 0)
+            self._group.recv([_for_nccl(x)], peer, 0)
         for peer, x in sends:
-            self._group.send([_bytes(x)], peer, 0)
+            self._group.send([_for_nccl(x)], peer, 0)
         return self._group._end_coalescing()
 
 
 def _has_failed(nccl: Any) -> bool:
     return nccl.get_error().name != "SUCCESS"
+
+
+def _for_nccl(x: Tensor) -> Tensor:
+    return x if x.dtype in _NCCL_DTYPES else _bytes(x)
 
 
 def _bytes(x: Tensor) -> Tensor:

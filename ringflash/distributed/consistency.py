@@ -10,6 +10,7 @@ from ringflash.distributed.signatures import CallSignature, MessageTag, differen
 from ringflash.distributed.transport import Communicator
 
 _DEVICES_WITH_TAGS = ("cpu",)
+_SENT, _RECEIVED = torch.zeros(2, 1, dtype=torch.uint8, device="cpu")  # Only their messages' tags matter.
 
 
 def check_agreement(comm: Communicator, signature: CallSignature, local_error: str | None = None) -> None:
@@ -35,6 +36,5 @@ def in_same_call(
     """
     if comm.size == 1 or device.type in _DEVICES_WITH_TAGS:
         return nullcontext()
-    ours, theirs = torch.zeros(2, 1, dtype=torch.uint8, device="cpu")
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-    return comm.overlap([(after, ours)], [(before, theirs)], MessageTag.of(purpose, signature))
+    return comm.overlap([(after, _SENT)], [(before, _RECEIVED)], MessageTag.of(purpose, signature))

@@ -1,5 +1,6 @@
 """A call's signature: its arguments as short texts, which ranks compare and errors quote."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -23,7 +24,8 @@ class MessageTag(NamedTuple):
 
     @staticmethod
     def of(purpose: str, signature: CallSignature | None = None) -> "MessageTag":
-        return MessageTag(purpose, digest(json.dumps([purpose, signature]).encode()) % 2**30, signature or {})
+        signature = signature or {}
+        return MessageTag(purpose, _tag_number(purpose, *signature, *signature.values()), signature)
 
 
 def signature_of(**values: Any) -> dict[str, str]:
@@ -55,6 +57,11 @@ def checksum(*tensors: Tensor) -> str:
 def digest(data: bytes | bytearray) -> int:
     """A hash that fits an int64, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(data).digest()[:7])
+
+
+@functools.lru_cache(maxsize=4096)  # Every layer asks for the same ones: one for each step of each pass.
+def _tag_number(*texts: str) -> int:
+    return digest(json.dumps(texts).encode()) % 2**30
 
 
 def _text(value: Any) -> str:
