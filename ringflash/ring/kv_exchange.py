@@ -1,10 +1,15 @@
 """The buffers and messages that bring KV blocks to the ranks that see them, and take their gradients home.
 
-Keys and values are (batch, tokens, heads, width), of any dtype. In a buffer, tokens come first, so that each
-peer's tokens are one contiguous message. The buffers do not grow with the ring.
+Keys and values are (batch, tokens, heads, width), of any dtype. In a message, tokens come first, so that each
+peer's tokens are contiguous. The buffers do not grow with the ring.
+
+Every step of a pass reuses the same buffers. Memory that NCCL has touched returns to torch's allocator only
+once the transfer has run, so a host that is many steps ahead of its GPU must not allocate any in each step.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +18,7 @@ from torch import Tensor
 from ringflash.distributed.channels import Messages
 from ringflash.ring.plan.ring_plan import PeerSlice, RingPlan
 
-KVBlock = tuple[Tensor, Tensor]  # keys and values, or their gradients
+KVBlock = tuple[Tensor, Tensor]  # keys and values
 
 
 class P2PBatch(NamedTuple):
@@ -22,101 +27,133 @@ class P2PBatch(NamedTuple):
     sends: Messages = ()
     receives: Messages = ()
 
-    def joined(self, other: "P2PBatch") -> "P2PBatch":
-        return P2PBatch([*self.sends, *other.sends], [*self.receives, *other.receives])
+    def joined(self, *others: "P2PBatch") -> "P2PBatch":
+        sends, receives = [*self.sends], [*self.receives]
+        for other in others:
+            sends += other.sends
+            receives += other.receives
+        return P2PBatch(sends, receives)
+
+
+class DoubleBuffer:
+    """Rows are written in one step and read in the next, while the following rows are being written."""
+
+    def __init__(self, like: Tensor, shape: Sequence[int]) -> None:
+        self._halves: dict[bool, Tensor] = defaultdict(partial(like.new_empty, shape))
+        self._writing = False
+
+    def to_write(self, rows: int) -> Tensor:
+        return self._halves[self._writing][:rows]
+
+    def to_read(self, written: Tensor, order: Tensor | None) -> Tensor:
+        """The written rows, contiguous and in this order. They last until the next call.
+
+        If they need no copy, the two halves swap roles. Otherwise they are copied to the other half.
+        """
+        if order is None and written.is_contiguous():
+            self._writing = not self._writing
+            return written
+        out = self._halves[not self._writing][: len(written)]
+        return out.copy_(written) if order is None else torch.index_select(written, 0, order, out=out)
 
 
 class KVPrefetcher:
-    """Lists the transfers that bring each step's block, into two buffers in turn. The loop starts them."""
+    """Lists the transfers that bring each step's block. The loop starts them.
+
+    A head's key and value travel side by side, so that each peer gets one message.
+    """
+
+    _received: Tensor  # where the latest transfers put their block
 
     def __init__(self, plan: RingPlan, own: KVBlock) -> None:
-        self._plan, self._own = plan, own
-        self._send_buffer = _buffers(own, plan.most_sent)
-        self._receive_buffers = [_buffers(own, plan.most_received) for _ in plan.steps[1:3]]
+        (batch, _, heads, key_width), value_width = own[0].shape, own[1].shape[3]
+        self._plan, self._own, self._widths = plan, own, (key_width, value_width)
+        self._row_shape = batch, heads, key_width + value_width
+        self._blocks = DoubleBuffer(own[0], (plan.most_received, *self._row_shape))
 
     def transfers_for(self, number: int) -> P2PBatch:
         """The transfers for this step: our keys to the ranks that use them in it, and our block to us."""
         if not self._plan.is_remote(number):
             return P2PBatch()
         step = self._plan.steps[number]
-        sends = [
-            (
-                peer_slice.peer,
-                _contiguous_rows(x.transpose(0, 1), peer_slice.in_shard, buffer[peer_slice.in_buffer]),
-            )
-            for x, buffer in zip(self._own, self._send_buffer, strict=True)
-            for peer_slice in step.sends
-        ]
-        return P2PBatch(sends, _messages(self._receive_buffers[(number - 1) % 2], step.receives))
+        self._received = self._blocks.to_write(len(step.positions))
+        sends = [(peer_slice.peer, self._rows_for(peer_slice)) for peer_slice in step.sends]
+        return P2PBatch(sends, _messages(self._received, step.receives))
 
     def block(self, number: int) -> KVBlock:
-        """The keys and values of this step, sorted by position. Its transfers must have ended."""
+        """This step's keys and values, sorted by position.
+
+        Call it once its transfers have ended, and before asking for the next step's.
+        """
         if not self._plan.is_remote(number):
             return self._own
-        step, buffers = self._plan.steps[number], self._receive_buffers[(number - 1) % 2]
-        k, v = (
-            x[: len(step.positions)] if step.order is None else x.index_select(0, step.order) for x in buffers
-        )
-        return k.transpose(0, 1), v.transpose(0, 1)
+        rows = self._blocks.to_read(self._received, self._plan.steps[number].order)
+        k, v = rows.transpose(0, 1).split_with_sizes(self._widths, 3)
+        return k, v
+
+    def _rows_for(self, peer_slice: PeerSlice) -> Tensor:
+        if isinstance(peer_slice.in_shard, slice):
+            return self._own_rows[peer_slice.in_shard]
+        out = self._send_buffer[peer_slice.in_buffer]
+        return torch.index_select(self._own_rows, 0, peer_slice.in_shard, out=out)
+
+    @cached_property
+    def _own_rows(self) -> Tensor:
+        k, v = self._own
+        out = k.new_empty(k.shape[1], *self._row_shape)
+        return torch.cat([k.transpose(0, 1), v.transpose(0, 1)], 3, out=out)
+
+    @cached_property
+    def _send_buffer(self) -> Tensor:
+        return self._own_rows.new_empty(self._plan.most_sent, *self._row_shape)
 
 
 class GradReducer:
-    """Sends each block's fp32 dK and dV to its owners during the next step, and adds those that come home.
+    """Sends each block's fp32 dK or dV to its owners during the next step, and adds those that come home.
 
     Attributes:
-        totals: dK and dV of this rank's own keys.
+        total: the gradient of this rank's own keys or values.
     """
 
-    def __init__(self, plan: RingPlan, k: Tensor, v: Tensor) -> None:
-        self.totals = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
-        self._plan = plan
-        # Gradients travel the other way, so they send what the keys received.
-        self._send_buffer = _buffers(self.totals, plan.most_received)
-        self._receive_buffer = _buffers(self.totals, plan.most_sent)
-        self._unsent: list[Tensor] = []
+    _unsent: Tensor  # the latest block's gradient
+    _received: Messages  # of the latest transfers
 
-    def buffers_for(self, number: int) -> KVBlock:
-        """Where the kernel is to add this step's dK and dV."""
+    def __init__(self, plan: RingPlan, own: Tensor) -> None:
+        batch, _, heads, width = own.shape
+        self.total = own.new_zeros(own.shape, dtype=torch.float32)
+        self._plan, self._total_rows = plan, self.total.transpose(0, 1)
+        # Gradients travel the other way, so they send what the keys received.
+        self._blocks = DoubleBuffer(self.total, (plan.most_received, batch, heads, width))
+        self._receive_buffer = self.total.new_empty(plan.most_sent, batch, heads, width)
+
+    def buffer(self, number: int) -> Tensor:
+        """Where the kernel is to add this step's gradient. Ask for the previous step's transfers first."""
         if not self._plan.is_remote(number):
-            return self.totals
-        rows = len(self._plan.steps[number].positions)
-        dk, dv = self._unsent = [x.new_zeros(len(x), rows, *x.shape[2:]) for x in self.totals]
-        return dk, dv
+            return self.total
+        memory = self._blocks.to_write(len(self._plan.steps[number].positions)).zero_()
+        rows, batch, heads, width = memory.shape
+        self._unsent = memory.view(batch, rows, heads, width)
+        return self._unsent
 
     def transfers_home(self, number: int) -> P2PBatch:
-        """The transfers that take this step's gradients home: those that brought its block, reversed."""
+        """The transfers that take this step's gradient home: those that brought its block, reversed."""
         if not self._plan.is_remote(number):
             return P2PBatch()
-        step, gradients, self._unsent = self._plan.steps[number], self._unsent, []
-        as_received = slice(None) if step.inverse_order is None else step.inverse_order
-        for x, buffer in zip(gradients, self._send_buffer, strict=True):
-            _copy_rows(x.transpose(0, 1), as_received, buffer[: x.shape[1]])
-        return P2PBatch(
-            _messages(self._send_buffer, step.receives), _messages(self._receive_buffer, step.sends)
-        )
+        step = self._plan.steps[number]
+        as_received = self._blocks.to_read(self._unsent.transpose(0, 1), step.inverse_order)
+        self._received = _messages(self._receive_buffer, step.sends)
+        return P2PBatch(_messages(as_received, step.receives), self._received)
 
     def add_received(self, number: int) -> None:
-        """Add the gradients that other ranks computed for our keys in this step, in a fixed order."""
-        for peer_slice in self._plan.steps[number].sends if self._plan.is_remote(number) else ():
-            for total, buffer in zip(self.totals, self._receive_buffer, strict=True):
-                if isinstance(peer_slice.in_shard, slice):
-                    total.transpose(0, 1)[peer_slice.in_shard].add_(buffer[peer_slice.in_buffer])
-                else:
-                    total.transpose(0, 1).index_add_(0, peer_slice.in_shard, buffer[peer_slice.in_buffer])
+        """Add the gradients that other ranks computed for our rows in this step, in a fixed order."""
+        if not self._plan.is_remote(number):
+            return
+        for peer_slice, (_, gradient) in zip(self._plan.steps[number].sends, self._received, strict=True):
+            if isinstance(peer_slice.in_shard, slice):
+                self._total_rows[peer_slice.in_shard].add_(gradient)
+            else:
+                self._total_rows.index_add_(0, peer_slice.in_shard, gradient)
 
 
-def _buffers(like: KVBlock, rows: int) -> list[Tensor]:
-    return [x.new_empty(rows, len(x), *x.shape[2:]) for x in like]
-
-
-def _messages(buffers: Sequence[Tensor], peer_slices: Sequence[PeerSlice]) -> Messages:
-    return [(peer_slice.peer, x[peer_slice.in_buffer]) for x in buffers for peer_slice in peer_slices]
-
-
-def _copy_rows(x: Tensor, rows: slice | Tensor, out: Tensor) -> Tensor:
-    return out.copy_(x[rows]) if isinstance(rows, slice) else torch.index_select(x, 0, rows, out=out)
-
-
-def _contiguous_rows(x: Tensor, rows: slice | Tensor, spare: Tensor) -> Tensor:
-    """The rows as a contiguous tensor: a view if they are one, and else a copy in `spare`."""
-    return x[rows] if isinstance(rows, slice) and x[rows].is_contiguous() else _copy_rows(x, rows, spare)
+def _messages(buffer: Tensor, peer_slices: Sequence[PeerSlice]) -> Messages:
+    return [(peer_slice.peer, buffer[peer_slice.in_buffer]) for peer_slice in peer_slices]

@@ -34,8 +34,9 @@ class RingAttention(NamedTuple):
         )
         with in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature):
             for n, step in enumerate(plan.steps):
-                with self._overlap(kv.transfers_for(n + 1), f"finish step {n} of the forward pass"):
-                    accumulator.add_block(*kv.block(n), step.masks, step.positions, last=n == plan.last_block)
+                block, transfers = kv.block(n), kv.transfers_for(n + 1)
+                with self._overlap(transfers, f"finish step {n} of the forward pass"):
+                    accumulator.add_block(*block, step.masks, step.positions, last=n == plan.last_block)
         return accumulator.result()
 
     def backward(
@@ -53,16 +54,19 @@ class RingAttention(NamedTuple):
         plan = self.plan
         q, k, v = plan.live.zero_padding(q, k, v)
         dout = zero_padding(dout, plan.live.queries)
-        kv, dkv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, k, v)
+        kv, dk, dv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, k), GradReducer(plan, v)
         accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
         with in_same_call(self.comm, q.device, "begin step 0 of the backward pass", self.signature):
             for n, step in enumerate(plan.backward_steps):
-                transfers = kv.transfers_for(n + 1).joined(dkv.transfers_home(n - 1))
+                block, transfers = kv.block(n), kv.transfers_for(n + 1)
+                transfers = transfers.joined(dk.transfers_home(n - 1), dv.transfers_home(n - 1))
                 with self._overlap(transfers, f"finish step {n} of the backward pass"):
-                    accumulator.add_block(*kv.block(n), step.masks, step.positions, *dkv.buffers_for(n))
-                dkv.add_received(n - 1)
+                    accumulator.add_block(*block, step.masks, step.positions, dk.buffer(n), dv.buffer(n))
+                dk.add_received(n - 1)
+                dv.add_received(n - 1)
+        del kv  # before dq is rounded, which lowers the peak memory
         dq, dsinks = accumulator.result()
-        return InputGradients(dq, dkv.totals[0], dkv.totals[1], dsinks)
+        return InputGradients(dq, dk.total, dv.total, dsinks)
 
     def pair_count(self, q: Tensor) -> int:
         return int(self.plan.pairs.expand(len(q)).sum()) * q.shape[2]

@@ -37,10 +37,10 @@ def test_every_transfer_is_posted_before_a_kernel_and_awaited_after_it():
     assert set(ranks.run(4, order_of_events)) == {"(f)(f)(f)f" + "(b)" * 5}
 
 
-def with_a_late_stream():
+def with_a_late_stream(documents, strategy):
     """A stream's sleep lets the other run ahead, as far as the events allow."""
     ring = ringflash.Ring()
-    layout = ring.layout(2048, [300, 1748], "zigzag")
+    layout = ring.layout(2048, documents, strategy)
     attend = partial(ringflash.attention, causal=True, layout=layout, return_lse=True, deterministic=True)
     exchange = ring.comm.exchange
 
@@ -68,8 +68,15 @@ def with_a_late_stream():
 
 
 @pytest.mark.gpu
-def test_fifty_runs_with_either_stream_late_equal_the_synchronised_one():
-    ranks.run(4, with_a_late_stream)
+@pytest.mark.parametrize(
+    ("documents", "strategy"),
+    [
+        pytest.param([300, 1748], "zigzag", id="rows travel as they are"),
+        pytest.param([600, 700, 748], "balanced", id="rows are gathered and sorted"),
+    ],
+)
+def test_fifty_runs_with_either_stream_late_equal_the_synchronised_one(documents, strategy):
+    ranks.run(4, with_a_late_stream, documents, strategy)
 
 
 def traced(folder):

@@ -14,8 +14,8 @@ def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
 def bytes_per_row(numbers: int, itemsize: int) -> int:
     """The buffers' bytes in backward for each row of a step, if a row's keys and values hold `numbers`.
 
-    Keys and values have a send buffer, two receive buffers and a sorted copy. Their fp32 gradients have the
-    block's sums, a send buffer and a receive buffer.
+    Keys and values have the rank's own rows side by side, a send buffer, and a double buffer for blocks.
+    Their fp32 gradients have a double buffer for blocks, and a receive buffer.
     """
     return numbers * (4 * itemsize + 3 * 4)
 

@@ -1,0 +1,99 @@
+"""Which memory a rank's transfers and kernels use. The other ranks and the kernels are stand-ins."""
+
+import math
+
+import pytest
+import torch
+
+from ringflash.distributed.transport import Communicator
+from ringflash.kernels import eager
+from ringflash.kernels.contract import AttentionParams
+from ringflash.masks.spec import MaskSpec
+from ringflash.planning.documents import log_normal_documents
+from ringflash.ring.loop import RingAttention
+from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan.ring_plan import RingPlan
+
+TOKENS = 65536
+PACKING = log_normal_documents(TOKENS, seed=0)
+
+
+class SlowLink(Communicator):
+    """Its transfers last until the wait. Meanwhile, what it receives is NaN and nothing may be written."""
+
+    def __init__(self, size, rank):
+        super().__init__(tuple(range(size)), rank)
+        self.sent, self.received = [], []
+
+    def exchange(self, sends, receives, tag):
+        before = [x.clone() for _, x in sends]
+        for _, x in receives:
+            x.fill_(math.nan)
+        self.sent += sends
+        self.received += receives
+
+        def wait():
+            assert all(torch.equal(x, copy) for (_, x), copy in zip(sends, before, strict=True))
+            for _, x in receives:
+                assert x.isnan().all()
+                x.uniform_()
+
+        return wait
+
+
+class Kernels:
+    """They read the block, and write its gradients."""
+
+    row_stats, rounded = staticmethod(eager.row_stats), staticmethod(eager.rounded)
+
+    def __init__(self):
+        self.written = []
+
+    def forward(self, queries, keys, *_):
+        assert keys.k.isfinite().all() and keys.v.isfinite().all()
+
+    def backward(self, queries, keys, params, dout, stats, sums):
+        self.forward(queries, keys)
+        for x in (sums.dk, sums.dv):
+            assert x.is_contiguous()
+            self.written.append(x.add_(torch.rand_like(x)))
+
+
+def both_passes(size, rank, documents=None, batch=1):
+    partition = partition_tokens(TOKENS, size, documents)
+    plan = RingPlan(partition, MaskSpec(causal=True), rank, torch.device("cpu"))
+    link, kernels, params = SlowLink(size, rank), Kernels(), AttentionParams(1.0)
+    k, v = (torch.rand(batch, partition.counts[rank], 1, width, dtype=torch.bfloat16) for width in (3, 2))
+    ring = RingAttention(link, plan, {})
+    gradients = ring.backward(k, k, v, ring.forward(k, k, v, params, kernels), v, None, params, kernels)
+    assert gradients.dk.isfinite().all() and gradients.dv.isfinite().all()
+    return plan, link, kernels
+
+
+def storages(tensors):
+    return {x.untyped_storage().data_ptr() for x in tensors}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_no_buffer_is_used_while_it_is_in_transit(batch):
+    plans = [both_passes(8, rank, PACKING, batch)[0] for rank in range(8)]
+    sorting = " ".join("".join("n" if s.order is None else "y" for s in plan.steps[1:]) for plan in plans)
+    assert all(pair in sorting for pair in ("nn", "ny", "yn", "yy"))
+
+
+def test_one_documents_gradients_are_sent_from_where_the_kernel_wrote_them():
+    _, link, kernels = both_passes(8, 3)
+    gradients = [x for _, x in link.sent if x.dtype == torch.float32]
+    assert len(gradients) == 2 * 7 and storages(gradients) <= storages(kernels.written)
+
+
+def test_keys_and_values_share_one_message_for_each_peer_and_pass():
+    _, link, _ = both_passes(8, 3, PACKING)
+    peers = [peer for peer, x in link.sent if x.dtype == torch.bfloat16]
+    assert [peers.count(peer) for peer in range(8)] == [2, 2, 2, 0, 2, 2, 2, 2]
+
+
+def test_a_larger_ring_sends_and_receives_in_no_more_allocations():
+    links = [both_passes(size, 3)[1] for size in (8, 16)]
+    small, large = (storages(x for _, x in link.sent + link.received) for link in links)
+    assert len(large) == len(small)
