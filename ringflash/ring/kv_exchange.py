@@ -1,7 +1,7 @@
 """The buffers and messages that bring KV blocks to the ranks that see them, and take their gradients home.
 
-Keys and values are (batch, tokens, heads, width), of any dtype. In a message, tokens come first, so that each
-peer's tokens are contiguous. The buffers do not grow with the ring.
+Keys and values are (batch, tokens, heads, width), both of one dtype. In a message, tokens come first, so that
+each peer's tokens are contiguous. The buffers do not grow with the ring.
 
 Every step of a pass reuses the same buffers. Memory that NCCL has touched returns to torch's allocator only
 once the transfer has run, so a host that is many steps ahead of its GPU must not allocate any in each step.
