@@ -5,7 +5,9 @@ from typing import Any
 
 import transformers
 
-_WITHOUT_ATTENTION = {"linear_attention", "mamba", "conv", "mlp", "moe"}  # kinds of layer
+# Kinds of layer, as a config's `layer_types` names them.
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_WITHOUT_ATTENTION = {"linear_attention", "mamba", "conv", "mlp", "moe"}
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -16,6 +18,11 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
         raise FileNotFoundError(f"the model {name!r} is not a folder.")
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether the text decoder has a config of its own inside this one."""
+    return config.get_text_config() is not config
 
 
 def context_of(config: Any) -> int:

@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import __version__ as version
 
 from ringflash.integrations.hf import internals, model_types
+from ringflash.integrations.hf.configs import ATTENTION_LAYERS
 from ringflash.integrations.hf.mixers import mixer_fault, mixers
 from ringflash.integrations.hf.modules import decoder_of
 
@@ -16,7 +17,6 @@ _REFUSED_SETTINGS = {
     "alibi": model_types.ALIBI,
     "layerdrop": "ranks would skip different layers",
 }
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
 
@@ -104,7 +104,7 @@ def _mixing_fault(decoder: PreTrainedModel) -> str | None:
     modules = list(decoder.modules())
     if any("Indexer" in type(module).__name__ for module in modules):
         return "its indexer would choose the keys to attend to among a rank's own tokens"
-    kinds = set(getattr(decoder.config, "layer_types", None) or ()) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
+    kinds = set(getattr(decoder.config, "layer_types", None) or ()) - ATTENTION_LAYERS - _TOKENWISE_LAYERS
     if others := kinds - _RECURRENT_LAYERS:
         return f"its {min(others)} layers mix tokens in a way that is not sharded"
     if kinds and not mixers(decoder):

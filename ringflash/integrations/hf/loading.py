@@ -7,7 +7,7 @@ import huggingface_hub
 import transformers
 from torch import nn
 
-from ringflash.integrations.hf.configs import load_config
+from ringflash.integrations.hf.configs import is_multimodal, load_config
 from ringflash.integrations.hf.modules import decoder_of, output_layer_of
 
 BASE_CONFIG = "base_config"  # The folder, in an adapter's, with the configuration that it was trained under.
@@ -25,7 +25,7 @@ def model_class(config: Any) -> Any:
 
 def towers(model: Any) -> list[nn.Module]:
     """A multimodal model's parts beside the text decoder and the head, which text does not pass through."""
-    if model.config.get_text_config() is model.config:
+    if not is_multimodal(model.config):
         return []
     return _beside(model, {decoder_of(model), model.get_input_embeddings(), output_layer_of(model)})
 

@@ -48,6 +48,12 @@ def layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def without_balancing(model: nn.Module) -> dict[str, bool]:
+    """The arguments that leave out the experts' balancing loss, which is no sum over tokens."""
+    config = transformer_in(model).config.get_text_config()
+    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+
+
 def unshare_config(model: PreTrainedModel) -> None:
     """Give the model a config of its own. Attention is set there, and other models may hold the same."""
     copies: dict[int, Any] = {}

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 import ringflash
+from ringflash.integrations.hf.configs import ATTENTION_LAYERS
 from ringflash.integrations.hf.mask_rules import MaskRule
 from ringflash.integrations.hf.masks import Extent, ModelMask, ShardMask
 from ringflash.integrations.hf.mixers import mixers
 from ringflash.integrations.hf.modules import decoder_of
 from ringflash.ring.batch.packing import IMPLIED
 
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _COMPARED = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
@@ -30,7 +30,7 @@ def can_share_prompts(model: PreTrainedModel, arguments: Mapping[str, Any]) -> b
         for name, x in tensors.items()
     )
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    return is_text and kinds <= _ATTENTION and not mixers(decoder_of(model))
+    return is_text and kinds <= ATTENTION_LAYERS and not mixers(decoder_of(model))
 
 
 class SharedPromptMask(ShardMask):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ringflash.integrations.hf.configs import is_multimodal
 from ringflash.integrations.hf.loading import model_class
 
 Settings = dict[str, Any]
@@ -46,8 +47,7 @@ _LIMITS = {
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     settings = {name: x for name, x in config.to_dict().items() if name not in _LEFT_OUT}
-    is_flat = config.get_text_config() is config
-    text = settings if is_flat else settings.get("text_config", {})
+    text = settings.get("text_config", {}) if is_multimodal(config) else settings
     ids = sorted({x for part in _parts(settings) for name in part for x in _token_ids(name, part[name])})
     old_width = _first(text, _WIDTHS)[1]
     for part in _parts(settings):

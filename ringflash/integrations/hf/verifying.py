@@ -15,7 +15,7 @@ from ringflash.distributed.signatures import MessageTag
 from ringflash.integrations.hf import internals, samples
 from ringflash.integrations.hf.enabling import enable
 from ringflash.integrations.hf.mixers import mixers
-from ringflash.integrations.hf.modules import decoder_of, evaluating, transformer_in
+from ringflash.integrations.hf.modules import decoder_of, evaluating, transformer_in, without_balancing
 from ringflash.integrations.hf.patches import attention
 from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
@@ -46,7 +46,7 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy=strategy)
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
     with evaluating(model), splitting(model, None):
-        sharded = shard["layout"].restore(model(**inputs, **_without_routers(model))[0])[0]
+        sharded = shard["layout"].restore(model(**inputs, **without_balancing(model))[0])[0]
         with _eager(core):
             whole = _one_by_one(model, documents, ring.device)
         errors = {"outputs": ((sharded.float() - whole).norm(dim=-1) / _norm(whole, dim=-1)).mean()}
@@ -96,12 +96,6 @@ def _step(model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Tensor]:
     return {"the loss": loss.detach().flatten()} | named
 
 
-def _without_routers(model: nn.Module) -> dict[str, bool]:
-    """The arguments that leave out the experts' balancing loss, which depends on the batch's shape."""
-    config = transformer_in(model).config.get_text_config()
-    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
-
-
 def _norm(x: Tensor, dim: int | None = None) -> Tensor:
     return x.norm(dim=dim).clamp(min=1e-12)
 
@@ -109,7 +103,7 @@ def _norm(x: Tensor, dim: int | None = None) -> Tensor:
 def _loss_error(model: nn.Module, shard: dict[str, Any], logits: Tensor) -> Tensor:
     """Compare the loss of a shard, which is computed in tiles, with that of the whole logits."""
     layout = shard["layout"]
-    own = model(**shard, **_without_routers(model)).loss
+    own = model(**shard, **without_balancing(model)).loss
     ours = torch.stack(layout.ring.comm.all_gather(own[None], "average the loss")).mean()
     theirs = nn.functional.cross_entropy(logits, layout.restore(shard["shift_labels"])[0])
     return (ours - theirs).abs() / theirs
@@ -118,7 +112,7 @@ def _loss_error(model: nn.Module, shard: dict[str, Any], logits: Tensor) -> Tens
 def _one_by_one(model: nn.Module, documents: tuple[Tensor, ...], device: torch.device) -> Tensor:
     """Each document by itself. They go as one padded batch, so that dynamic RoPE sees the same length."""
     rows = nn.utils.rnn.pad_sequence(list(documents), batch_first=True).to(device)
-    outputs = model(input_ids=rows, use_cache=False, **_without_routers(model))[0].float()
+    outputs = model(input_ids=rows, use_cache=False, **without_balancing(model))[0].float()
     return torch.cat([row[: len(document)] for row, document in zip(outputs, documents, strict=True)])
 
 

@@ -36,7 +36,7 @@ def _is_capturable(model: PreTrainedModel) -> bool:
         and not rope.follows_length(decoder_of(model))
         and getattr(model, "hf_quantizer", None) is None
         and all(x.device == model.device and type(x) is torch.nn.Parameter for x in model.parameters())
-        and not any(hasattr(x, "ds_id") for x in model.parameters())
+        and not any(map(internals.is_sharded, model.parameters()))
     )
 
 

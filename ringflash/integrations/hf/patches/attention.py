@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ringflash.integrations.hf import internals
+from ringflash.integrations.hf.configs import is_multimodal
 from ringflash.integrations.hf.masks import ModelMask, build_mask
 from ringflash.kernels import BACKENDS
 
@@ -19,8 +20,7 @@ _BIASES = ("alibi", "head_mask", "position_bias")
 
 def use(model: PreTrainedModel, name: str) -> None:
     """Set the attention of the model's text decoder."""
-    is_composite = model.config.get_text_config() is not model.config
-    model.set_attn_implementation({"text_config": name} if is_composite else name)
+    model.set_attn_implementation({"text_config": name} if is_multimodal(model.config) else name)
 
 
 def is_enabled(model: PreTrainedModel) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import families, internals
+from ringflash.integrations.hf.configs import is_multimodal
 from ringflash.integrations.hf.masks import BatchMask, ShardMask, document_positions, shard_mask_in
 from ringflash.integrations.hf.modules import by_name, decoder_of, is_classifier, override, transformer_in
 from ringflash.integrations.hf.patches import attention, vision
@@ -64,8 +65,7 @@ def install(model: PreTrainedModel, ring: Ring | None, strategy: str, recomputes
 def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """The module that takes `input_ids`, and images if any, and returns the last hidden states."""
     base = model.base_model
-    is_multimodal = base.config.get_text_config() is not base.config and not base.can_generate()
-    return base if is_multimodal else decoder_of(model)
+    return base if is_multimodal(base.config) and not base.can_generate() else decoder_of(model)
 
 
 @contextmanager

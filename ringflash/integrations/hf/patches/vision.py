@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from ringflash.distributed.consistency import check_agreement
 from ringflash.distributed.signatures import MessageTag, signature_of
 from ringflash.integrations.hf import families, internals, vision_inputs
+from ringflash.integrations.hf.configs import is_multimodal
 from ringflash.integrations.hf.modules import decoder_of, replaced_method
 from ringflash.integrations.hf.vision_inputs import IMAGE, VIDEO, Inputs, Items, Modality, feature_rows
 from ringflash.integrations.hf.whole_batch import BatchSplit
@@ -49,7 +50,7 @@ def check_inputs(model: PreTrainedModel, arguments: dict[str, Any], is_shard: bo
 def check_taken(backbone: PreTrainedModel, arguments: dict[str, Any]) -> None:
     """Refuse images that have reached a backbone without a tower, which would drop them."""
     for kind in (IMAGE, VIDEO):
-        if arguments.get(kind.pixels) is not None and backbone.config.get_text_config() is backbone.config:
+        if arguments.get(kind.pixels) is not None and not is_multimodal(backbone.config):
             raise ValueError(f"{kind.pixels} was passed, but {type(backbone).__name__} takes only text.")
 
 

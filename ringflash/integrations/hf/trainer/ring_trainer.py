@@ -11,7 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from ringflash.integrations.hf.enabling import options_of
-from ringflash.integrations.hf.modules import is_classifier, transformer_in
+from ringflash.integrations.hf.modules import is_classifier, transformer_in, without_balancing
 from ringflash.integrations.hf.patches import backbone
 from ringflash.integrations.hf.trainer import shifted_labels
 from ringflash.integrations.hf.trainer.mixin import RingMixin
@@ -71,7 +71,7 @@ class RingTrainer(RingMixin):
             return super().prediction_step(model, self._with_targets(inputs), *args, **kwargs)
         shard = shard_uncounted(self.ring, inputs)
         with self.compute_loss_context_manager():
-            summed = model(**shard, num_items_in_batch=1, **_without_routers(self.model)).loss
+            summed = model(**shard, num_items_in_batch=1, **without_balancing(self.model)).loss
         if not self._evaluates_filler:
             self._evaluated += torch.stack([summed.double(), (shard["shift_labels"] != IGNORED).sum()])
         return None, None, None
@@ -104,9 +104,3 @@ class RingTrainer(RingMixin):
         with backbone.splitting(self.model, self.ring):
             labels = backbone.with_document_labels(transformer_in(self.model), batch)["labels"]
         return batch | {"labels": labels}
-
-
-def _without_routers(model: nn.Module) -> dict[str, bool]:
-    """Evaluation leaves out the experts' balancing loss, which is no sum over tokens."""
-    has_routers = hasattr(transformer_in(model).config.get_text_config(), "output_router_logits")
-    return {"output_router_logits": False} if has_routers else {}
