@@ -62,8 +62,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _remedy(missing: str | None) -> str:
     if missing == "triton":
         return "It comes with torch's builds for GPUs, which this command needs."
-    if missing == "trl":
-        return 'This command needs: pip install "ringflash[trl]"'
     return 'The commands need: pip install "ringflash[train]"'
 
 

@@ -12,6 +12,7 @@ import trl
 from accelerate.utils import gather_object
 from torch import nn
 
+from ringflash.integrations.hf.modules import by_name
 from ringflash.integrations.hf.trainer.options import refuse
 from ringflash.integrations.trl import internals
 from ringflash.integrations.trl.trainers import TRLMixin
@@ -69,20 +70,20 @@ class GRPOTrainer(TRLMixin, trl.GRPOTrainer):
         with internals.in_grpo(gather_object=gather_object):  # It asks whether any rank still calls tools.
             return self._processes.from_first_rank(super()._generate(prompts))
 
-    def _generate_single_turn(
-        self, prompt_ids: list[Any], images: Any, fields: Any, num_generations: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         """Each rank samples for a part of the prompts, if these are plain text and call no tools."""
+        stock = super()._generate_single_turn
+        given = by_name(stock, args, kwargs)
         if self.ring.size > 1:  # Else vLLM's server takes all ranks' prompts to be whole groups.
-            num_generations = 1
-        if self.ring.size == 1 or self.tools or self.environments or images or fields:
-            return super()._generate_single_turn(prompt_ids, images, fields, num_generations, *args, **kwargs)
-        prompt_ids = self._processes.from_first_rank(prompt_ids)  # A dataset may vary its prompts at random.
+            given["num_generations"] = 1
+        if self.ring.size == 1 or self.tools or self.environments or any(map(given.get, internals.MEDIA)):
+            return stock(**given)
+        prompt_ids = self._processes.from_first_rank(given["prompt_ids"])  # They may be drawn at random.
         start, stop = (
             len(prompt_ids) * rank // self.ring.size for rank in (self.ring.rank, self.ring.rank + 1)
         )
         # A rank without prompts samples one for nothing, since sharded weights need all ranks.
-        own = super()._generate_single_turn(prompt_ids[start : max(stop, start + 1)], None, {}, 1)
+        own = stock(**given | {"prompt_ids": prompt_ids[start : max(stop, start + 1)], "images": None})
         parts = self._processes.from_own_ring([x and x[: stop - start] for x in own])
         return tuple(None if x[0] is None else list(chain(*x)) for x in zip(*parts, strict=True))
 

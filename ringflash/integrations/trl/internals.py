@@ -11,12 +11,16 @@ from unittest.mock import patch
 import trl
 from trl.trainer import utils
 
-# The private methods that are overridden, with the arguments that are read by position.
-_METHODS = {
-    "DPOTrainer.compute_ref_log_probs": [],
-    "GRPOTrainer._generate": ["prompts"],
-    "GRPOTrainer._generate_single_turn": ["prompt_ids", "images", "multimodal_fields", "num_generations"],
+# The private methods that are overridden, each with the ways in which its arguments may start.
+_METHODS: dict[str, list[list[str]]] = {
+    "DPOTrainer.compute_ref_log_probs": [[]],
+    "GRPOTrainer._generate": [["prompts"]],
+    "GRPOTrainer._generate_single_turn": [
+        ["prompt_ids", "images", "multimodal_fields", "num_generations"],  # TRL 1.20
+        ["prompt_ids", "images", "num_generations"],
+    ],
 }
+MEDIA = ("images", "multimodal_fields")  # the arguments of the last that are empty for plain text
 # Collectives that a trainer calls past its accelerator. An unknown one would count a ring many times.
 _COLLECTIVES = {"gather", "gather_object", "reduce", "all_gather", "all_reduce", "dist"}
 _REPLACED = {"GRPOTrainer": {"gather", "gather_object", "shuffle_sequence_dict"}}
@@ -28,7 +32,7 @@ def check_interface() -> None:
     if change := next(_changes(), None):
         raise ImportError(
             f"ringflash cannot run TRL {trl.__version__} exactly: {change}. "
-            "Install trl 1.20, or a newer ringflash."
+            "Install trl 1.20 or 1.21, or a newer ringflash."
         )
 
 
@@ -47,10 +51,11 @@ def _changes() -> Iterator[str]:
     output = getattr(utils, "FusedCausalLMOutput", None)
     if output is None or {field.name for field in dataclasses.fields(output)} != _FUSED_FIELDS:
         yield "its fused head, FusedCausalLMOutput, is missing or has other fields"
-    for path, arguments in _METHODS.items():
+    for path, starts in _METHODS.items():
         trainer, name = path.split(".")
         method = getattr(getattr(trl, trainer), name, None)
-        if not method or list(inspect.signature(method).parameters)[1 : 1 + len(arguments)] != arguments:
+        arguments = list(inspect.signature(method).parameters)[1:] if method else []
+        if not method or all(arguments[: len(start)] != start for start in starts):
             yield f"{path} is missing or takes other arguments"
     for trainer in ("SFTTrainer", "DPOTrainer", "RewardTrainer", "GRPOTrainer"):
         imported = vars(sys.modules[getattr(trl, trainer).__module__]).keys()
