@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,19 @@ FORMAT = 1
 _RUNS = Path("runs")
 _EXPORTS = ("model", "adapter")
 _OURS = ("run.json", "metrics.jsonl", "checkpoints", *_EXPORTS)
+_LOCK = ".lock"
 _LOCK_SECONDS = 3  # The ranks of a job that was just killed need a moment to exit.
 
 
 def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
     """The run's folder, locked until `held` closes."""
-    folder = Path(out).expanduser() if out else _numbered(resume)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS))
-    except filelock.Timeout:
-        raise ValueError(f"another job is running in {folder}. Choose another --out.") from None
+    if folder := Path(out).expanduser() if out else _to_resume(resume):
+        try:
+            _lock(folder, held, _LOCK_SECONDS)
+        except filelock.Timeout:
+            raise ValueError(f"another job is running in {folder}. Choose another --out.") from None
+    else:
+        folder = _lock_next(held)
     found = [name for name in _OURS if (folder / name).exists()]
     if found and "run.json" not in found:
         raise ValueError(f"{folder} holds {found[0]}, which a run would replace. Choose another --out.")
@@ -62,19 +64,29 @@ def begin(folder: Path) -> str:
     return run_id
 
 
-def _numbered(resume: bool) -> Path:
-    _RUNS.mkdir(exist_ok=True)
-    numbers = sorted(int(path.name) for path in _RUNS.iterdir() if path.name.isdecimal())
-    for folder in (_RUNS / str(number) for number in reversed(numbers)):
-        if (resume and _record(folder)) or _is_restart(folder):
-            return folder
-    number = max(numbers, default=0)
+def _lock(folder: Path, held: ExitStack, seconds: float) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    held.enter_context(filelock.FileLock(folder / _LOCK, timeout=seconds))
+
+
+def _numbers() -> list[int]:
+    return sorted(int(path.name) for path in _RUNS.glob("*") if path.name.isdecimal())
+
+
+def _to_resume(resume: bool) -> Path | None:
+    folders = (_RUNS / str(number) for number in reversed(_numbers()))
+    return next((x for x in folders if (resume and _record(x)) or _is_restart(x)), None)
+
+
+def _lock_next(held: ExitStack) -> Path:
+    """A refused run leaves its folder empty, so the next run takes the same number."""
+    number = max(_numbers(), default=1)
     while True:
-        try:
-            (_RUNS / str(number := number + 1)).mkdir()
-        except FileExistsError:  # A job that started beside this one took it.
-            continue
-        return _RUNS / str(number)
+        folder, number = _RUNS / str(number), number + 1
+        if not folder.is_file() and all(path.name == _LOCK for path in folder.glob("*")):
+            with suppress(filelock.Timeout):  # A job that started beside this one took it.
+                _lock(folder, held, seconds=0)
+                return folder
 
 
 def _record(folder: Path) -> dict[str, Any]:
