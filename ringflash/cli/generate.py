@@ -40,6 +40,8 @@ class Options:
     """How many of --prompts a rank runs at once. It shrinks when memory runs out."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     """By default the model's own on a GPU, and float32 on a CPU."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model or the tokenizer."""
     allow_untested: bool = False
     """Accept a model that is not known to be exact."""
     ranks: int | None = None
@@ -62,7 +64,14 @@ class Options:
 def main(options: Options) -> None:
     prompts = _prompts(options)
     ring = Ring(timeout=_TIMEOUT)
-    generator = Generator(options.model, ring, options.max_new_tokens, options.temperature, options.chat)
+    generator = Generator(
+        options.model,
+        ring,
+        options.max_new_tokens,
+        options.temperature,
+        options.chat,
+        options.trust_remote_code,
+    )
     encoded = [generator.encode(prompt) for prompt in prompts]
     generator.load(options.dtype, options.allow_untested)
     if options.seed is not None:

@@ -29,11 +29,12 @@ class Generator:
     max_new_tokens: int
     temperature: float | None
     chat: bool
+    trust_remote_code: bool
 
     def __post_init__(self) -> None:
         self.rates = _Rates()
         transformers.logging.disable_progress_bar()
-        self._pretrained = Pretrained(self.model)
+        self._pretrained = Pretrained(self.model, self.trust_remote_code)
         self._tokenizer = self._pretrained.tokenizer()
         if self.chat and not self._tokenizer.chat_template:
             raise ValueError(f"{self.model} has no chat template. Leave out --chat.")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ringflash import cli
 from ringflash.inference.generator import Generator
 from ringflash.training.data.tokenizer import Tokenizer
 from tests import ranks
+from tests.cli.test_verify import REMOTE, keep_modules_in
 from tests.integrations.hf.models import build
 
 PROMPTS = [f"{'ab' * n} $(x) {n}" for n in range(1, 13)]
@@ -55,6 +57,20 @@ def test_a_batch_that_runs_out_of_memory_shrinks_by_a_fifth_and_loses_no_prompt(
     out, err = outputs(model, "--prompts", tmp_path / "prompts.jsonl", "--batch", 10)
     assert [json.loads(line)["text"] for line in out.splitlines()] == list(map(stock, PROMPTS))
     assert "10 prompts ran out of memory. Going on with 8." in err and "Going on with 6." in err
+
+
+def test_a_models_own_code_runs_only_if_it_is_trusted(model, tmp_path):
+    own = shutil.copytree(model, tmp_path / "own")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((own / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (own / "config.json").write_text(json.dumps(config))
+    (own / "own.py").write_text(REMOTE.format(change="args[0]"))
+    flags = ["--prompt", "one", "--allow-untested"]
+    with pytest.raises(ValueError, match="custom code"):
+        outputs(own, *flags)
+    with ranks.Pool(1) as pool:
+        pool.run(keep_modules_in, str(tmp_path / "modules"))
+        assert pool.run(outputs, own, *flags, "--trust-remote-code")[0][0] == stock("one") + "\n"
 
 
 @pytest.mark.parametrize(
