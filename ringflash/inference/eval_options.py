@@ -77,6 +77,8 @@ class Options:
             raise ValueError(
                 "--data is for the loss, which --tasks leaves out. Retrieval writes its own text."
             )
+        if (self.split or self.text_column) and "loss" in self.tasks and not self.data:
+            raise ValueError("--split and --text-column choose from --data. Pass that too.")
         if self.lengths and "retrieval" not in self.tasks:
             raise ValueError("--lengths is for retrieval, which --tasks leaves out.")
         prepare_plot(self.plot)

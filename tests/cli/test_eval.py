@@ -107,6 +107,7 @@ def test_wandb_gets_the_same_figures(tmp_path, monkeypatch):
         (["--lengths", 200], "from 1 to --tokens"),
         (["--tasks", "retrieval", "--lengths", 9], "cannot hold the fact"),
         (["--tasks", "retrieval", "--data", "a"], "--tasks leaves out"),
+        (["--split", "test"], "--split and --text-column choose from --data"),
         (["--tasks", "los"], "los"),
         (["--plot", "a.txt"], "must end in"),
     ],

@@ -177,7 +177,7 @@ def _chosen_split(names: list[str], request: Request) -> str:
     usual = _EVALUATION_SPLITS if request.evaluation else ("train",)
     if chosen := [name for name in usual if name in names] or names * (len(names) == 1):
         return chosen[0]
-    option = "--eval-split" if request.evaluation else "--split"
+    option = "--eval-split, or in `ringflash eval` with --split" if request.evaluation else "--split"
     raise ValueError(f"it has the splits {', '.join(names)}. Choose one with {option}.")
 
 
