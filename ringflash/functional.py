@@ -56,8 +56,8 @@ def attention(
         sinks: (heads,). One more logit in each softmax, with no value. It gets a gradient.
         dropout: the probability of dropping each weight.
         seed: fixes dropout's mask. By default it is drawn from torch's generator.
-        precision: "fp8" rounds q, k, v and the weights to 8 bits, on an H100 or H200. Backward runs in
-            16 bits, on the rounded q, k and v.
+        precision: "fp8" rounds q, k and v to 8 bits, on an H100 or H200. Only the forward pass's q . k
+            is computed in 8 bits.
         deterministic: make the gradients the same, bit for bit, in every run.
         return_lse: also return the log-sum-exp, fp32 (batch, heads, tokens), differentiable.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.

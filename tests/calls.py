@@ -24,7 +24,8 @@ KINDS = [
         ((128, 128), HALF, options)
         for options in [(), ("deterministic",), ("alibi",), ("softcap",), ("dropout",)] * GPU
     ],
-    *[(dims, HALF, ()) for dims in [(96, 96), (256, 256), (192, 128), (512, 512)] * GPU],
+    *[(dims, HALF, ()) for dims in [(96, 96), (256, 256), (192, 128), (64, 200), (512, 512)] * GPU],
+    *[((328, 400), torch.float16, OPTIONS)] * GPU,
 ]
 
 
@@ -132,4 +133,4 @@ def check(call, backend, run=None):
 
 
 def takes(backend, kind):
-    return backend != "hopper" or (kind[1] != torch.float32 and max(kind[0]) <= 256)
+    return backend != "hopper" or kind[1] != torch.float32

@@ -207,7 +207,7 @@ def _noise(q, k, v, dout, seen, dlse, exact, dtype, fp8, *, kept=None, **options
         p_u2 += 2 * (u * scale) ** 2 * (q.square() @ k.square().mT)
 
     p_noise = p_u2 * (p_size * kept).square()
-    forward_noise = p_noise + (2.0**-4 * p * kept).square() if fp8 else p_noise  # E4M3 has u = 2^-4.
+    forward_noise = p_noise + (2.0**-8 * p * kept).square() if fp8 else p_noise  # It rounds P to bfloat16.
     dp, delta = dout @ v.mT, (dout * out).sum(3) - dlse
     delta_noise = (forward_noise * dp.square()).sum(3) + u2 * ((dout * out).square().sum(3) + dlse**2)
     ds_noise = p_u2 * ((p_size * (dp * kept - delta[..., None])).abs().clamp(min=least) * seen).square()

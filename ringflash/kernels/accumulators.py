@@ -131,7 +131,7 @@ class BackwardAccumulator:
         dk: Tensor,
         dv: Tensor,
     ) -> None:
-        """Add one block's share to dq, and to its contiguous fp32 `dk` and `dv`."""
+        """Add one block's share to dq, and to its `dk` and `dv`; see `Gradients`."""
         if not (k.numel() and self._dq.numel()):
             return
         if self._params.fp8:

@@ -75,8 +75,8 @@ def _tuned(q: Tensor, v: Tensor, fp8: bool) -> tuple[str, ...]:
 
 def _check_fp8(q: Tensor, v: Tensor, name: str | None) -> None:
     reason = refusal("hopper", q, v) if name in (None, "hopper") else f"backend is {name!r}"
-    if reason is None and v.shape[3] > 128:
-        reason = f"in FP8 it takes values of size up to 128, not {v.shape[3]}"
+    if reason is None and (dim := max(q.shape[3], v.shape[3])) > 256:
+        reason = f"in FP8 it takes head sizes up to 256, not {dim}"
     if reason is not None:
         raise ValueError(f"precision='fp8' runs on the hopper back end alone, and {reason}. Leave it out.")
 

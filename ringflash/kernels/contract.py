@@ -81,7 +81,7 @@ class Early(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Contiguous fp32 sums. `dq` still lacks the factor `scale`."""
+    """Contiguous fp32 sums, but see `Backend.writes_key_gradients`. `dq` still lacks the factor `scale`."""
 
     dq: Tensor
     dk: Tensor
@@ -110,6 +110,13 @@ class Backend(Protocol):
         """fp32 (batch, heads, 2, padded queries): lse in base 2, then rowsum(dout * out) - dlse.
 
         Where a query has no keys or does not exist, its lse is +inf, which makes its weights 0.
+        """
+
+    def writes_key_gradients(self, q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+        """Whether `backward` also takes dk and dv in the inputs' dtype, which it then overwrites.
+
+        Where a block is the only one, that saves three passes over memory. Keys that no query sees may be
+        left unwritten.
         """
 
     def backward(

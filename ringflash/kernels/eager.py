@@ -80,6 +80,10 @@ def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
     return stats
 
 
+def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+    return False
+
+
 def backward(
     queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:

@@ -4,8 +4,9 @@ A quantized row holds one head's FP8 codes, then its scale. So rounding depends 
 ring can send any rows. Queries and keys first get the same random Hadamard rotation, which
 spreads an outlier over the row and leaves q . k unchanged.
 
-Tensor cores need one scale for a block of keys. Rows' scales differ by powers of two, so `operands`
-only shifts exponents: a row loses precision only if it is some 500 times smaller than its block's largest.
+Q @ K.T runs in FP8, with one scale for a tile of keys. Rows' scales differ by powers of two, so `operands`
+only shifts exponents: a key loses precision only if it is some 500 times smaller than its tile's largest.
+P @ V runs in bfloat16, whose range lets the softmax freeze its maximum. That saves more than FP8 would.
 """
 
 import functools
@@ -21,7 +22,6 @@ from ringflash.kernels.common.tile_ranges import work_tile_of
 from ringflash.kernels.portable.tiles import Strided, strided
 
 TAIL = tl.constexpr(16)  # bytes after a row's codes. They hold its scale four times
-VALUE_BLOCK = tl.constexpr(2048)  # values that share a scale; for keys, it is one tile
 _ROWS = 64
 _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless it is told.
 
@@ -29,7 +29,6 @@ _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless it is told.
 class Scales(NamedTuple):
     q: Any  # a view of the scales inside the quantized rows
     k: Any  # (batch, heads, tiles)
-    v: Any
 
 
 def quantize(x: Tensor, rotate: bool) -> Tensor:
@@ -58,27 +57,20 @@ def dequantize(quantized: Tensor, dim: int, dtype: torch.dtype, rotated: bool) -
     return x
 
 
-def operands(q: Tensor, k: Tensor, v: Tensor, tile: int) -> tuple[Tensor, Tensor, Tensor, Scales]:
-    """Quantized rows, rescaled by block for the forward kernel. `v` becomes (batch, dim, heads, keys)."""
-    (k, key_scales), (v, value_scales) = _blocks(k, tile, False), _blocks(v, tile, True)
-    scales = Scales(q[..., _width(q) :].view(torch.float32), key_scales, value_scales)
-    return q[..., : _width(q)].view(torch.float8_e4m3fn), k.transpose(1, 2), v.transpose(1, 2), scales
+def operands(q: Tensor, k: Tensor, tile: int) -> tuple[Tensor, Tensor, Scales]:
+    """The codes of quantized queries and keys for the forward kernel, the keys rescaled by tile."""
+    (batch, tokens, heads, _), width = k.shape, _width(k)
+    tiles = tokens // tile + 1
+    codes = k.new_empty(batch, heads, tiles * tile, width, dtype=torch.float8_e4m3fn)
+    scales = Scales(q[..., width:].view(torch.float32), k.new_empty(batch, heads, tiles, dtype=torch.float32))
+    rescale_kernel[(scales.k.numel(),)](
+        k.contiguous(), codes, scales.k, tokens, heads, width, tile, **_OPTIONS
+    )
+    return q[..., :width].view(torch.float8_e4m3fn), codes.transpose(1, 2), scales
 
 
 def _width(quantized: Tensor) -> int:
     return quantized.shape[3] - TAIL.value
-
-
-def _blocks(quantized: Tensor, tile: int, values: bool) -> tuple[Tensor, Tensor]:
-    batch, tokens, heads, _ = quantized.shape
-    tiles, width = tokens // tile + 1, _width(quantized)
-    shape = (width, tiles * tile) if values else (tiles * tile, width)
-    codes = quantized.new_empty(batch, heads, *shape, dtype=torch.float8_e4m3fn)
-    scales = quantized.new_empty(batch, heads, tiles, dtype=torch.float32)
-    blocks_kernel[(scales.numel(),)](
-        quantized.contiguous(), codes, scales, tokens, heads, values, width, tile, **_OPTIONS
-    )
-    return codes, scales
 
 
 @functools.cache
@@ -164,33 +156,22 @@ def dequantize_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
-def blocks_kernel(
+def rescale_kernel(
     quantized: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
-    VALUES: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    BLOCK: tl.constexpr = VALUE_BLOCK if VALUES else TILE
     tiles = tokens // TILE + 1
     batch, head, _, first = work_tile_of(tiles * TILE, heads, heads, 1, heads, TILE, True)
-    block = first // BLOCK * BLOCK + tl.arange(0, BLOCK)
-    block_scales = _row_starts(quantized, (batch.to(tl.int64) * tokens + block) * heads + head, WIDTH)[1]
-    scale = tl.max(tl.load(block_scales, block < tokens, 2.0**-48), 0)
-    batch_head = batch.to(tl.int64) * heads + head
-    tl.store(scales + batch_head * tiles + first // TILE, scale)
-
-    i, dims = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
-    # Values are permuted to match the order of P in a thread's registers: see `pipeline.left_operand`.
-    rows = first + ((i & ~15) + (i & 1) + (i & 2) * 4 + (i & 12) // 2 if VALUES else i)
+    rows, batch_head = first + tl.arange(0, TILE), batch.to(tl.int64) * heads + head
     x, row_scale = _load_rows(
         quantized, (batch.to(tl.int64) * tokens + rows) * heads + head, rows < tokens, WIDTH
     )
-    if VALUES:
-        at = (batch_head * WIDTH + dims) * (tiles * TILE) + first + i[:, None]
-    else:
-        at = (batch_head * tiles * TILE + first + i[:, None]) * WIDTH + dims
+    scale = tl.maximum(tl.max(row_scale, 0), 2.0**-48)
+    tl.store(scales + batch_head * tiles + first // TILE, scale)
+    at = (batch_head * tiles * TILE + rows[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
     tl.store(codes + at, (x * (row_scale / scale)[:, None]).to(tl.float8e4nv))

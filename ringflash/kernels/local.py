@@ -52,7 +52,11 @@ class LocalAttention:
         q_positions, k_positions = _positions(q, k, params)
         q, dout = zero_padding(q, self._live.queries), zero_padding(dout, self._live.queries)
         accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, q_positions)
-        dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
+        if len(self._masks) == 1 and backend.writes_key_gradients(q, k, params):
+            new = Tensor.new_empty if self._live.keys is None else Tensor.new_zeros
+            dk, dv = new(k, k.shape), new(v, v.shape)
+        else:
+            dk, dv = k.new_zeros(k.shape, dtype=torch.float32), v.new_zeros(v.shape, dtype=torch.float32)
         k, v = zero_padding(k, self._live.keys), zero_padding(v, self._live.keys)
         accumulator.add_block(*encode_kv(k, v, params), self._masks, k_positions, dk, dv)
         dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)  # before dq, which lowers the peak memory

@@ -20,24 +20,26 @@ class TileOrder(NamedTuple):
     is_busy: Tensor  # bool (tiles in a row,), on the host: whether its length is above 0 in any row
     busy: int  # how many of `tiles` are
     mean_length: float  # of those
+    busiest_key: int  # the first key of the longest tile. Backward starts there.
 
 
 def spanned_keys(lo: Tensor, hi: Tensor, keys: Tensor | int) -> Tensor:
-    """Each tile's length, among `keys` or that many. Bounds never decrease, so its two ends give it."""
+    """Where each tile's keys start and stop, among `keys` or that many. Bounds never decrease."""
     positions = keys.numpy() if isinstance(keys, Tensor) else np.arange(keys)
     first = np.arange(0, lo.shape[1], TILE)
     last = np.minimum(first + TILE, lo.shape[1]) - 1
-    start, stop = positions.searchsorted([lo.numpy()[:, first], hi.numpy()[:, last]])
-    return torch.from_numpy(stop - start)
+    return torch.from_numpy(positions.searchsorted([lo.numpy()[:, first], hi.numpy()[:, last]]))
 
 
-def tile_order(lengths: Tensor) -> TileOrder:
-    """From the lengths by (mask row, tile). The result is on the host."""
-    is_busy = (lengths.numpy() > 0).any(0)
-    priority = ((lengths.numpy() + 1) * is_busy).ravel()
+def tile_order(spanned: Tensor) -> TileOrder:
+    """From the starts and the stops, by (mask row, tile). The result is on the host."""
+    start, stop = spanned.numpy()
+    is_busy = ((lengths := stop - start) > 0).any(0)
+    priority = ((lengths + 1) * is_busy).ravel()
     longest = np.maximum.reduceat(priority, np.arange(0, len(priority), _SEGMENT))
     places = longest.argsort(kind="stable").argsort().repeat(_SEGMENT)[: len(priority)]
     tiles = np.lexsort((-priority, -(places + 1) * (priority > 0))).astype(np.int32)
     busy = int(is_busy.sum()) * len(lengths)
-    mean_length = int(lengths.numpy().sum()) / max(busy, 1)
-    return TileOrder(torch.from_numpy(tiles), torch.from_numpy(is_busy), busy, mean_length)
+    mean_length = int(lengths.sum()) / max(busy, 1)
+    busiest_key = int(start.flat[tiles[0]]) if busy else 0
+    return TileOrder(torch.from_numpy(tiles), torch.from_numpy(is_busy), busy, mean_length, busiest_key)

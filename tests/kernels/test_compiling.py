@@ -22,9 +22,10 @@ def assert_fit(backend, gpu, *cases, triton=""):
     command = [sys.executable, "-m", "tests.kernels.offline", backend, gpu, *cases]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": triton}
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert {kernel["case"] for kernel in kernels} == set(cases)
+    assert {kernel["case"] for kernel in kernels} == set(cases) - {"--loops"}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[gpu] and kernel["tensor_memory"] <= 512, kernel
+    return kernels
 
 
 @pytest.mark.slow
@@ -36,9 +37,14 @@ def test_hopper_compiles_for_every_kind_of_call(triton):
         "64/deterministic",
         "256/dropout",
         "192-128/alibi",
+        "512",
         "128/fp8",
     ]
-    assert_fit("hopper", "sm_90", *cases, triton=triton)
+    kernels = assert_fit("hopper", "sm_90", *cases, "--loops", triton=triton)
+    loops = [
+        loop for x in kernels if (x["case"], x["kernel"]) == ("128", "backward_kernel") for loop in x["loops"]
+    ]
+    assert len(loops) >= 2 and all(", 0 spilling" in loop for loop in loops), loops
     assert_fit("decode", "sm_90", "128/fp8/paged", triton=triton)
 
 
@@ -46,7 +52,14 @@ def test_hopper_compiles_for_every_kind_of_call(triton):
 @pytest.mark.parametrize("gpu", SHARED_BYTES)
 def test_portable_and_decoding_fit_each_gpu(gpu):
     assert_fit(
-        "portable", gpu, "64", f"80/{ALL_OPTIONS}", "192-128/float16", "256/alibi/dropout", "256/float32"
+        "portable",
+        gpu,
+        "64",
+        f"80/{ALL_OPTIONS}",
+        "192-128/float16",
+        "256/alibi/dropout",
+        "256/float32",
+        "512",
     )
     assert_fit(
         "decode",
@@ -54,5 +67,6 @@ def test_portable_and_decoding_fit_each_gpu(gpu):
         "64",
         "128/paged",
         "256/paged",
+        "512",
         *["128/fp8"] * (gpu in ("sm_89", "sm_90", "sm_100", "sm_120")),
     )

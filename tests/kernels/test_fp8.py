@@ -38,13 +38,13 @@ def rounded(q, k, v):
         ((128, 128), {"documents": [37, 1, 2300, 0, 150], "window": 2100}, {}),
         ((64, 64), {"causal": True}, {"softcap": 5.0, "sinks": 1.0, "alibi_slopes": 0.01}),
         ((192, 128), {"causal": True}, {}),
+        ((256, 256), {"causal": True}, {}),
         ((80, 80), {}, {}),
     ],
 )
 def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, params):
-    """What is left is the rounding of the weights to three bits, which is 2.7% of each."""
     q, k, v, dout = inputs(2500, batch=2, dims=dims)
-    v[:, 2048:] *= 8  # The blocks of values differ in scale.
+    k[:, 1024:2048] /= 8  # The tiles of keys differ in scale.
     params = {
         name: x if name == "softcap" else torch.full((4,), x, device="cuda") for name, x in params.items()
     }
@@ -52,7 +52,7 @@ def test_both_passes_are_those_of_the_rounded_inputs(dims, mask, params):
     assert_matches(results, *rounded(q, k, v), dout, visible(2500, **mask), fp8=True, **params)
     reference = partial(differentiate, dense, seen=visible(2500, **mask), **params)
     same = errors(results, reference(*(x.double() for x in (*rounded(q, k, v), dout))))
-    assert same.pop("lse") < 1e-3 and same.pop("dv") < 0.01 and max(same.values()) < 0.04, same
+    assert same.pop("lse") < 1e-3 and max(same.values()) < 0.01, same
     assert max(errors(results, reference(*(x.double() for x in (q, k, v, dout)))).values()) < 0.1
 
 
@@ -62,7 +62,7 @@ def test_dropout_drops_the_same_weights():
     kept = kept_weights(1, 4, 300, 300, 0.3, seed=1)
     exact, _ = dense(*(x.double() for x in rounded(q, k, v)), visible(300), kept=kept)
     results = differentiate(attend, q, k, v, dout, dropout=0.3, seed=1)
-    assert (results["out"] - exact).norm() < 0.04 * exact.norm()
+    assert (results["out"] - exact).norm() < 0.01 * exact.norm()
     assert_matches(results, *rounded(q, k, v), dout, visible(300), fp8=True, kept=kept)
 
 
@@ -97,7 +97,7 @@ def test_outliers_in_a_few_dimensions_do_not_drown_the_others():
         ({"device": "cpu"}, {}, "needs an H100 or H200, not cpu"),
         ({}, {"backend": "eager"}, "backend is 'eager'"),
         pytest.param({"dtype": torch.float32}, {}, "not float32", marks=on_hopper),
-        pytest.param({"dims": (256, 256)}, {}, "up to 128, not 256", marks=on_hopper),
+        pytest.param({"dims": (512, 512)}, {}, "up to 256, not 512", marks=on_hopper),
     ],
 )
 def test_elsewhere_it_is_refused(shape, options, message):

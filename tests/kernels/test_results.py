@@ -28,7 +28,7 @@ def assert_close(results, expected):
 @pytest.mark.parametrize("kind", calls.KINDS, ids=calls.kind_name)
 def test_any_call_matches(backend, kind):
     if not calls.takes(backend, kind):
-        pytest.skip("hopper takes neither float32 nor heads above 256")
+        pytest.skip("hopper does not take float32")
     interpreted = backend == "portable" and not GPU
 
     @settings(max_examples=5 if interpreted else 25)
@@ -57,11 +57,10 @@ def test_any_heads_match(backend, heads):
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(33, causal=True))
 
 
-@pytest.mark.parametrize("dims", [(512, 512), (320, 64)])
+@pytest.mark.parametrize("dims", [(512, 512), (320, 64), (64, 320)])
 def test_heads_above_256_match(backend, dims):
     tensors = inputs(70, heads=(2, 1), dims=dims)
-    chosen = None if backend == "hopper" else backend  # The default must find its way to portable.
-    assert_matches(results_of(chosen, *tensors, causal=True), *tensors, visible(70, causal=True))
+    assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(70, causal=True))
 
 
 def test_the_last_query_sees_the_last_key(backend):
@@ -161,8 +160,9 @@ def test_a_batch_of_70000_matches(backend):
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(4, causal=True))
 
 
-def test_deterministic_gradients_are_the_same_to_the_bit(backend):
-    tensors = inputs(4000 if GPU else 140, heads=(8, 2) if GPU else (2, 1), dims=(128, 128))
+@pytest.mark.parametrize("dim", [128, 256, 512] if GPU else [128])
+def test_deterministic_gradients_are_the_same_to_the_bit(backend, dim):
+    tensors = inputs(4000 if GPU else 140, heads=(8, 2) if GPU else (2, 1), dims=(dim, dim))
     first = results_of(backend, *tensors, causal=True, deterministic=True)
     torch.use_deterministic_algorithms(True)
     try:

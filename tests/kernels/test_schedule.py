@@ -45,17 +45,18 @@ def test_the_host_orders_tiles_by_the_lengths_that_the_kernels_find(documents, w
     assert in_order == sorted(in_order, reverse=True)
     busy = order.is_busy.repeat(2)[order.tiles].tolist()
     assert busy == [True] * order.busy + [False] * (len(busy) - order.busy)
+    assert not any(in_order) or order.busiest_key == mask.by_query[:, 0, ::128].flatten()[order.tiles[0]]
 
 
 def test_distant_tiles_are_not_mixed():
     lengths = torch.arange(600) % 256 + torch.arange(600) // 256 % 2
-    tiles = tile_order(lengths[None]).tiles.tolist()
+    tiles = tile_order(torch.stack([0 * lengths, lengths])[:, None]).tiles.tolist()
     assert tiles == [*range(511, 255, -1), *range(255, 0, -1), *range(599, 512, -1), 0, 512]
 
 
 @on_hopper
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("dims", [(128, 128), (256, 256)])
+@pytest.mark.parametrize("dims", [(128, 128), (256, 256), (512, 512)])
 @pytest.mark.parametrize("documents", [ROWS, [3, 60] * 20], ids=["rows of their own", "short"])
 def test_programs_with_many_tasks_match(documents, dims, deterministic):
     tensors = inputs(1400, batch=2, heads=(48, 12), dims=dims)
@@ -82,12 +83,35 @@ def test_hundreds_of_launches_on_two_streams_each_count_their_own_tasks():
 
 
 @on_hopper
-def test_rows_that_overflow_in_some_of_a_programs_tasks_are_repeated_once():
-    q, k, v, dout = inputs(1200, heads=(96, 8), dims=(128, 128))
+@pytest.mark.parametrize("dims", [(128, 128), (80, 40), (192, 128)])
+def test_dk_and_dv_that_one_program_writes_match_and_are_zero_for_padding(dims):
+    for documents in ([30, 5, 140, 1, 24], [30, 90]):
+        tensors = inputs(200, batch=30, heads=(48, 16), dims=dims)
+        assert hopper.writes_key_gradients(*tensors[:2], AttentionParams(1.0))
+        poison = [torch.full_like(x, torch.nan) for x in 4 * tensors]
+        del poison  # The allocator hands this memory out next.
+        results = differentiate(attend, *tensors, causal=True, documents=documents)
+        assert_matches(results, *tensors, visible(200, causal=True, documents=documents))
+
+
+@on_hopper
+def test_a_row_that_overflows_changes_no_bit_of_another():
+    q, k, v, _ = inputs(1200, heads=(96, 8), dims=(128, 128))
+    q[..., 0], k[..., 0], k[:, 3, :, 0] = 0, 0, 300
+    before = attend(q, k, v)[0]
+    q[:, 5::97, ::5, 0] = 8
+    others = q[..., 0] == 0
+    assert torch.equal(attend(q, k, v)[0][others], before[others])
+
+
+@on_hopper
+@pytest.mark.parametrize("dim", [128, 512])
+def test_rows_that_overflow_in_some_of_a_programs_tasks_are_repeated_once(dim):
+    q, k, v, dout = inputs(1200, heads=(96, 8), dims=(dim, dim))
     q[..., 0], k[..., 0] = 0, 0
     q[:, 5::97, ::5, 0], k[:, [3, 700], :, 0] = 8, 300
     [part] = MaskSpec().parts(1200, 1200)
-    accumulator = ForwardAccumulator(hopper, q, 128, AttentionParams(128**-0.5), None)
+    accumulator = ForwardAccumulator(hopper, q, dim, AttentionParams(dim**-0.5), None)
     for first, stop in ((1100, 1200), (600, 1100), (0, 600)):  # The second is merged in place.
         mask = part.block(None, torch.arange(first, stop), DEVICE)
         accumulator.add_block(k[:, first:stop], v[:, first:stop], [mask], None, last=not first)

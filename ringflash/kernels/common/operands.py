@@ -10,7 +10,7 @@ from ringflash.kernels.contract import Keys, Queries, Result, State
 # Triton must not specialise the attention kernels on these, or a new length would compile a new kernel.
 RUN_TIME_ARGUMENTS = ["mask_rows", "n_queries", "n_keys", "heads", "group", "heads_per_program"]
 RUN_TIME_ARGUMENTS += ["heads_per_wave", "block", "has_state", "is_final"]
-RUN_TIME_ARGUMENTS += ["entries", "all_heads", "tasks_per_program"]
+RUN_TIME_ARGUMENTS += ["entries", "all_heads", "tasks_per_program", "first_tile"]
 
 
 class Aligned(NamedTuple):

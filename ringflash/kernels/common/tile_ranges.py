@@ -49,13 +49,13 @@ def query_grid(q: Tensor, k: Tensor, tile: int) -> Grid:
     return _grid(batch * heads, -(-tokens // tile), 1, heads // k.shape[2])
 
 
-def key_grid(q: Tensor, keys: Keys, tile: int, deterministic: bool) -> Grid:
-    """For tiles of keys. If deterministic, one program sums dK and dV over all of a KV head's queries."""
+def key_grid(q: Tensor, keys: Keys, tile: int, whole_groups: bool) -> Grid:
+    """For tiles of keys. With `whole_groups`, one program sums dK and dV over all of a KV head's queries."""
     (batch, _, heads, _), (_, tokens, kv_heads, _) = q.shape, keys.k.shape
     group, tiles = heads // kv_heads, -(-tokens // tile)
     # With enough tasks, two heads share one prologue and epilogue. More would crowd the L2 cache.
     in_pairs = group % 2 == 0 and batch * heads * tiles >= 10 * current_target().processors
-    return _grid(batch * heads, tiles, group if deterministic else 1 + in_pairs, 1)
+    return _grid(batch * heads, tiles, group if whole_groups else 1 + in_pairs, 1)
 
 
 def _grid(heads: int, tiles: int, heads_per_program: int, unit: int) -> Grid:

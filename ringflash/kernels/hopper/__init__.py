@@ -5,13 +5,13 @@ from torch import Tensor
 
 from ringflash.kernels.common.target import current_target
 from ringflash.kernels.contract import LARGEST_TILE
-from ringflash.kernels.hopper.backward_pass import backward
+from ringflash.kernels.hopper.backward_pass import backward, writes_key_gradients
 from ringflash.kernels.hopper.forward_pass import forward
 from ringflash.kernels.portable import rounded, row_stats
 
 NAME = "hopper"
 
-__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats"]
+__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats", "writes_key_gradients"]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:
@@ -23,8 +23,8 @@ def refusal(q: Tensor, v: Tensor) -> str | None:
         return "it takes bfloat16 and float16, not float32"
     batch, tokens, heads, _ = q.shape
     for dim in (q.shape[3], v.shape[3]):
-        if dim > 256 or dim % 8:
-            return f"it takes head sizes that are multiples of 8, up to 256, not {dim}"
+        if dim > 512 or dim % 8:
+            return f"it takes head sizes that are multiples of 8, up to 512, not {dim}"
     if batch * heads * (tokens + LARGEST_TILE) >= 2**30:  # TMA coordinates are 32 bits wide
         return f"{batch} rows of {tokens} tokens and {heads} heads are more than it can address"
     return None

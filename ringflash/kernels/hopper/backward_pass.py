@@ -1,8 +1,7 @@
 """The backward kernel: a program holds BLOCK_N keys, and accumulates their dK and dV in registers.
 
-A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and 1) compute. Another warp
-adds each tile's dQ to global memory by TMA. In a deterministic call, programs take turns at that, in the
-order of their keys.
+A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and 1) compute. Each tile's dQ is
+added to global memory. In a deterministic call, programs take turns at that, in the order of their keys.
 """
 
 import torch
@@ -14,8 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS
 from ringflash.kernels.common.score_mod import ScoreMod
+from ringflash.kernels.common.target import current_target
 from ringflash.kernels.common.tile_ranges import (
     TileRange,
+    WorkTile,
     key_grid,
     padded,
     spans_of,
@@ -23,30 +24,36 @@ from ringflash.kernels.common.tile_ranges import (
     work_tile_of,
 )
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
-from ringflash.kernels.hopper.backward_mainloop import (
-    Pipelines,
+from ringflash.kernels.hopper.backward_narrow import Handover, narrow_mainloop, reduce_dq
+from ringflash.kernels.hopper.backward_scores import (
+    Operands,
     Program,
     batch_head_of,
     head_and_row,
     iterations_of,
-    narrow_mainloop,
-    wide_mainloop,
 )
-from ringflash.kernels.hopper.dialect import add_to_global, copy_to_shared, reinterpret, unchecked_descriptor
+from ringflash.kernels.hopper.backward_wide import dk_mainloop, dv_mainloop, half_mainloop
+from ringflash.kernels.hopper.dialect import copy_to_shared, unchecked_descriptor
 from ringflash.kernels.hopper.pipeline import (
     Pipeline,
     acquire,
     add_rows,
     barriers,
     new_pipeline,
-    release,
     slots_for,
-    stage_of,
+    store_rows,
     tma_descriptor,
-    wait_for_writes,
-    wait_full,
     width_of,
 )
+
+_ENOUGH_PROGRAMS = 5  # for each multiprocessor, so that the last ones leave little of the GPU idle
+
+
+def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+    """It can if one program takes all the query heads of its keys."""
+    batch, n_keys, kv_heads, _ = k.shape
+    is_enough = batch * kv_heads * n_keys >= _ENOUGH_PROGRAMS * current_target().processors * 128
+    return is_enough or params.deterministic or q.shape[2] == kv_heads
 
 
 def backward(
@@ -55,32 +62,37 @@ def backward(
     q, (_, n_keys, kv_heads, value_dim) = queries.q, keys.v.shape
     _, n_queries, heads, dim = q.shape
     width = max(width_of(q), width_of(keys.v))
-    block_n = 64 if width > 128 else 128
-    grid = key_grid(q, keys, block_n, params.deterministic)
-    turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
-    if params.deterministic:
-        turns = torch.zeros(1 + stats.numel() // (2 * 64), dtype=torch.int32, device=q.device)
-    _launch(
-        grid.programs,
-        *(tma_descriptor(x, 64, width) for x in (q, dout)),
-        *(tma_descriptor(x, block_n) for x in (keys.k, keys.v)),
-        unchecked_descriptor(stats, (stats.numel(),), (1,), (64,)),
-        tma_descriptor(sums.dq, 64, width) if width > 128 else tma_descriptor(sums.dq, width_of(q) // 2, 64),
-        sums,
-        ScoreMod.of(params, queries, keys),
-        params.scale,
-        keys.mask.by_key,
-        keys.mask.by_key.shape[0],
-        n_queries,
-        n_keys,
-        heads,
-        heads // kv_heads,
-        grid.heads_per_program,
-        grid.heads_per_wave,
-        turns,
-        dim,
-        value_dim,
-    )
+    block_n = 128 if width <= 256 else 64
+    grid = key_grid(q, keys, block_n, params.deterministic or sums.dk.dtype != torch.float32)
+    for part in range(1 if width <= 128 else 2):
+        turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
+        if params.deterministic:
+            turns = torch.zeros(1 + stats.numel() // (2 * 64), dtype=torch.int32, device=q.device)
+        _launch(
+            grid.programs,
+            tma_descriptor(q, 64, min(width, 256)),
+            tma_descriptor(dout, 64, min(width, 256)),
+            tma_descriptor(keys.k, block_n, width if width > 128 else None),
+            tma_descriptor(keys.v, block_n, width if width > 256 else None),
+            unchecked_descriptor(stats, (stats.numel(),), (1,), (64,)),
+            tma_descriptor(sums.dq, width_of(q) // 2, 64) if width <= 128 else None,
+            sums,
+            ScoreMod.of(params, queries, keys),
+            params.scale,
+            keys.mask.by_key,
+            keys.mask.by_key.shape[0],
+            n_queries,
+            n_keys,
+            heads,
+            heads // kv_heads,
+            grid.heads_per_program,
+            grid.heads_per_wave,
+            0 if params.deterministic else keys.mask.order.busiest_key // block_n,
+            turns,
+            dim,
+            value_dim,
+            part,
+        )
 
 
 @gluon.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
@@ -102,19 +114,25 @@ def backward_kernel(
     group: gl.tensor,
     heads_per_program: gl.tensor,
     heads_per_wave: gl.tensor,
+    first_tile: gl.tensor,
     turns: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
+    PART: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
     # A program that waits its turn must only wait for programs that have started.
     index = gl.program_id(0) if turns is None else gl.atomic_add(turns, 1, sem="relaxed")
-    # Keys are taken in order. Sorted by their work, as forward's queries are, they miss the L2 cache.
+    # Keys are taken in a circle, from the busiest on. Sorted by their work, they would miss the L2 cache.
     work = work_tile_of(n_keys, heads, group, heads_per_program, heads_per_wave, BLOCK_N, False, index)
-    spans = spans_of(by_key, mask_rows, work.batch, n_keys)
-    q_range = tile_range_of(spans, n_keys, work.first, BLOCK_N, 64, 64)
+    first = (work.first // BLOCK_N + first_tile) % gl.cdiv(n_keys, BLOCK_N) * BLOCK_N
+    work, spans = (
+        WorkTile(work.batch, work.head, work.kv_head, first),
+        spans_of(by_key, mask_rows, work.batch, n_keys),
+    )
+    q_range = tile_range_of(spans, n_keys, first, BLOCK_N, 64, 64)
     if turns is not None:  # Keys that no query sees must still pass the turn on, within a tile of queries.
-        is_inside = gl.load(spans + work.first) > q_range.start
+        is_inside = gl.load(spans + first) > q_range.start
         count = gl.maximum(q_range.count, is_inside.to(gl.int32))
         q_range = TileRange(q_range.start, count, q_range.full_from, q_range.full_to)
     if q_range.count == 0:
@@ -123,130 +141,120 @@ def backward_kernel(
     prog = Program(
         work, q_range, spans, n_queries, n_keys, heads, heads // group, heads_per_program, scale, turns
     )
-    queries = new_pipeline(slots_for(Q, 4), 2, 1, 1 if BLOCK_N == 64 else 2)
-    # The warpgroups exchange dS through this buffer. In the wide loop they also exchange P.
-    exchange = gl.allocate_shared_memory(
-        Q.dtype, [256 // BLOCK_N, BLOCK_N, 64], gl.NVMMASharedLayout(BLOCK_N, 16, rank=2)
-    )
-    # No barrier may go unused: Triton would reuse its memory without invalidating it.
-    exchanged = barriers(2, 2) if BLOCK_N == 128 else None
-    if BLOCK_N == 128:
-        dq = new_pipeline(slots_for(DQ, 4), 4, 1, 1)
+    ONLY_DV: gl.constexpr = DQ is None and BLOCK_N == 128 and PART == 0
+    SLOTS: gl.constexpr = 4 if DQ is not None or ONLY_DV else 2
+    queries = new_pipeline(slots_for(Q, SLOTS), 4 if ONLY_DV else 2, 1, 2)
+    stats = gl.allocate_shared_memory(gl.float32, [SLOTS, 64], Stats.layout)
+    ops = Operands(slots_for(K, 1), None if ONLY_DV else slots_for(V, 1), barriers(1, 1), queries, stats)
+    sources = (Q, DOut, K, V, Stats)
+    if DQ is not None:
+        out = Handover(
+            Pipeline(_exchange(Q, 2, 128), barriers(2, 2), None), new_pipeline(slots_for(DQ, 4), 4, 1, 1)
+        )
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_compute_narrow, (prog, ops, out, sums, mod, DIM, VALUE_DIM, gl.constexpr(0))),
+                (_compute_narrow, (prog, ops, out, sums, mod, DIM, VALUE_DIM, gl.constexpr(1))),
+                (_load, (prog, ops, sources, PART)),
+                (reduce_dq, (prog, out.dq, DQ)),
+            ],
+            [4, 1, 1],
+            [240, 24, 24],
+        )
     else:
-        staged = reinterpret(queries.slots, gl.float32, [2] + DQ.block_type.shape, DQ.layout)  # noqa: RUF005
-        dq = Pipeline(staged, barriers(2, 2), None)
-    stats = gl.allocate_shared_memory(gl.float32, [4, 64], Stats.layout)
-    pipes = Pipelines(
-        slots_for(K, 1),
-        slots_for(V, 1),
-        barriers(1, 1),
-        queries,
-        stats,
-        Pipeline(exchange, exchanged, None),
-        dq,
-    )
-    fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, gl.constexpr(0))),
-            (_compute, (prog, pipes, sums, mod, DIM, VALUE_DIM, gl.constexpr(1))),
-            (_load, (prog, pipes, (Q, DOut, K, V, Stats))),
-            (_reduce_dq, (prog, pipes, DQ)),
-        ],
-        [4, 1, 1],
-        [240, 24, 24],
-    )
+        shared = (prog, ops, None if ONLY_DV else _exchange(Q, 128 // BLOCK_N, BLOCK_N), sums, mod)
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_compute_wide, (shared, DIM, VALUE_DIM, PART, gl.constexpr(0))),
+                (_compute_wide, (shared, DIM, VALUE_DIM, PART, gl.constexpr(1))),
+                (_load, (prog, ops, sources, PART)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
 
 
 _launch = Launcher(backward_kernel, num_warps=4, enable_fp_fusion=True)
 
 
 @gluon.jit
-def _load(prog: Program, pipes: Pipelines, sources: gl.tuple) -> None:
+def _exchange(
+    Q: tma.tensor_descriptor, COUNT: gl.constexpr, KEYS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Where the warpgroups put their shares of P or dS together."""
+    return gl.allocate_shared_memory(Q.dtype, [COUNT, KEYS, 64], gl.NVMMASharedLayout(KEYS, 16, rank=2))
+
+
+@gluon.jit
+def _load(prog: Program, ops: Operands, sources: gl.tuple, PART: gl.constexpr) -> None:
     Q, DOut, K, V, Stats = sources
     batch, _, kv_head, first = prog.work
-    mbarrier.expect(pipes.loaded.index(0), K.block_type.nbytes + V.block_type.nbytes)
-    copy_to_shared(K, [batch, kv_head, first, 0], pipes.loaded.index(0), pipes.k.index(0))
-    copy_to_shared(V, [batch, kv_head, first, 0], pipes.loaded.index(0), pipes.v.index(0))
+    mbarrier.expect(ops.loaded.index(0), K.block_type.nbytes + (0 if ops.v is None else V.block_type.nbytes))
+    copy_to_shared(K, [batch, kv_head, first, 0], ops.loaded.index(0), ops.k.index(0))
+    if ops.v is not None:
+        copy_to_shared(V, [batch, kv_head, first, 0], ops.loaded.index(0), ops.v.index(0))
+    SLOTS: gl.constexpr = ops.stats.shape[0]
+    PER_ITEM: gl.constexpr = SLOTS // ops.queries.full.shape[0]
+    TILES: gl.constexpr = 4 if ops.k.shape[4] > 256 else 2
     for n in range(iterations_of(prog)):
         head, row = head_and_row(prog, n)
-        full = acquire(pipes.queries, n, 2 * (Q.block_type.nbytes + Stats.block_type.nbytes))
-        for i in gl.static_range(2):
-            slot = 2 * stage_of(pipes.queries, n) + i
-            at = (2 * batch_head_of(prog, head) + i) * padded(prog.n_queries)
-            copy_to_shared(DOut if i else Q, [batch, head, row, 0], full, pipes.queries.slots.index(slot))
-            copy_to_shared(Stats, [at + row], full, pipes.stats.index(slot))
+        for i in gl.static_range(TILES):
+            if i % PER_ITEM == 0:
+                item = TILES // PER_ITEM * n + i // PER_ITEM
+                full = acquire(ops.queries, item, PER_ITEM * (Q.block_type.nbytes + Stats.block_type.nbytes))
+            slot, column = (TILES * n + i) & (SLOTS - 1), 256 if TILES == 4 and i // 2 == PART else 0
+            at = (2 * batch_head_of(prog, head) + i % 2) * padded(prog.n_queries)
+            copy_to_shared(
+                DOut if i % 2 else Q, [batch, head, row, column], full, ops.queries.slots.index(slot)
+            )
+            copy_to_shared(Stats, [at + row], full, ops.stats.index(slot))
 
 
 @gluon.jit
-def _reduce_dq(prog: Program, pipes: Pipelines, DQ: tma.tensor_descriptor) -> None:
-    """The narrow loop hands over a tile's dQ in two halves. The wide one puts it whole where q was.
-
-    A turn is passed on one iteration late, when its additions have long been made.
-    """
-    PARTS: gl.constexpr = pipes.k.shape[3] // 64
-    if prog.turns is not None:  # The keys before these are seen by the queries below this.
-        shared_below = gl.load(prog.spans + prog.n_keys + prog.work.first - 1, prog.work.first > 0, 0)
-    for n in range(iterations_of(prog)):
-        head, row = head_and_row(prog, n)
-        if prog.turns is not None:
-            turn = gl.where(row < shared_below, prog.work.first, 0)
-            while gl.load(_turn_of(prog, n), volatile=True) != turn:
-                pass
-        for part in gl.static_range(PARTS):
-            item = PARTS * n + part
-            wait_full(pipes.dq, item)
-            if DQ.block_type.shape[2] == 32:
-                at = [prog.work.batch, head, row + part * 32, 0]
-            else:
-                at = [prog.work.batch, head, row, part * 64]
-            add_to_global(DQ, at, pipes.dq.slots.index(stage_of(pipes.dq, item)))
-            tma.store_wait(0)
-            release(pipes.dq if PARTS == 2 else pipes.queries, item)
-        if prog.turns is not None and n > 0:
-            _pass_turn(prog, pipes, n - 1, PARTS)
-    if prog.turns is not None:
-        _pass_turn(prog, pipes, iterations_of(prog) - 1, 0)
-
-
-@gluon.jit
-def _turn_of(prog: Program, n: gl.tensor) -> gl.tensor:
-    head, row = head_and_row(prog, n)
-    return prog.turns + 1 + (batch_head_of(prog, head) * padded(prog.n_queries) + row) // 64
-
-
-@gluon.jit
-def _pass_turn(prog: Program, pipes: Pipelines, n: gl.tensor, LATER_WRITES: gl.constexpr) -> None:
-    wait_for_writes(LATER_WRITES)
-    gl.atomic_xchg(_turn_of(prog, n), prog.work.first + pipes.k.shape[3], sem="relaxed")
-
-
-@gluon.jit
-def _compute(
+def _compute_narrow(
     prog: Program,
-    pipes: Pipelines,
+    ops: Operands,
+    out: Handover,
     sums: Gradients,
     mod: ScoreMod,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     WG: gl.constexpr,
 ) -> None:
-    mbarrier.wait(pipes.loaded.index(0), 0)
-    if pipes.k.shape[3] == 128:
-        dk, dv = narrow_mainloop(prog, pipes, mod, WG)
-        _add(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
-        _add(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
-    else:
-        dk, dv = wide_mainloop(prog, pipes, mod, WG)
-        _add(sums.dk, dk * prog.scale, prog, 0, dk.shape[1] * WG, DIM)
-        _add(sums.dv, dv, prog, 0, dv.shape[1] * WG, VALUE_DIM)
+    mbarrier.wait(ops.loaded.index(0), 0)
+    dk, dv = narrow_mainloop(prog, ops, out, mod, WG)
+    _write(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
+    _write(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
 
 
 @gluon.jit
-def _add(
+def _compute_wide(
+    shared: gl.tuple, DIM: gl.constexpr, VALUE_DIM: gl.constexpr, PART: gl.constexpr, WG: gl.constexpr
+) -> None:
+    prog, ops, exchange, sums, mod = shared
+    mbarrier.wait(ops.loaded.index(0), 0)
+    if ops.k.shape[4] > 256:
+        dk, dv = half_mainloop(prog, ops, exchange, mod, sums.dq, DIM, PART, WG)
+        _write(sums.dk, dk * prog.scale, prog, 0, 256 * PART + 128 * WG, DIM)
+        _write(sums.dv, dv, prog, 0, 256 * PART + 128 * WG, VALUE_DIM)
+    elif PART == 0:
+        dv = dv_mainloop(prog, ops, mod, 256 if VALUE_DIM > 128 else 128, WG)
+        _write(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
+    else:
+        dk = dk_mainloop(prog, ops, exchange, mod, sums.dq, DIM, WG)
+        _write(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
+
+
+@gluon.jit
+def _write(
     total: gl.tensor, x: gl.tensor, prog: Program, ROW: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr
 ) -> None:
-    """Add `x` to this program's tile of dK or dV, from (ROW, COLUMN) on."""
+    """`x` is this program's tile of dK or dV, from (ROW, COLUMN) on. To fp32 it is added."""
     first = prog.work.first + ROW
     total += ((prog.work.batch.to(gl.int64) * prog.n_keys + first) * prog.kv_heads + prog.work.kv_head) * DIM
-    add_rows(total + COLUMN, x, prog.n_keys - first, prog.kv_heads * DIM, DIM - COLUMN)
+    if total.dtype.element_ty == gl.float32:
+        add_rows(total + COLUMN, x, prog.n_keys - first, prog.kv_heads * DIM, DIM - COLUMN)
+    else:
+        store_rows(total + COLUMN, x, prog.n_keys - first, prog.kv_heads * DIM, DIM - COLUMN)

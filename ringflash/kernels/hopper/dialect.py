@@ -32,12 +32,6 @@ def _reduce_add(source: Any, at: Any, tile: Any, _semantic: Any = None) -> None:
 add_to_global = getattr(tma, "async_atomic_add", _reduce_add)
 
 
-@builtin
-def reinterpret(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
-    method = getattr(memory, "reinterpret", None) or memory._reinterpret  # public from 3.9
-    return method(dtype, shape, layout, _semantic=_semantic)
-
-
 def unchecked_descriptor(base: Tensor, shape: Sizes, strides: Sizes, block: Sizes) -> TensorDescriptor:
     """A TMA descriptor, without Triton's slow checks. The memory must be aligned and not empty."""
     descriptor, fields = object.__new__(TensorDescriptor), _block_fields(base.dtype, block)

@@ -8,6 +8,7 @@ bfloat16 has fp32's range, so the running maximum is frozen once every row has s
 a row's sum then grows too large, the row is not stored, and a second attempt tracks the maximum throughout.
 """
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
@@ -17,7 +18,6 @@ from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import ScoreMod
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
-from ringflash.kernels.hopper.forward_fp8 import consume_fp8
 from ringflash.kernels.hopper.forward_mainloop import Pipelines, consume, first_key
 from ringflash.kernels.hopper.forward_state import Outputs
 from ringflash.kernels.hopper.forward_tasks import (
@@ -38,8 +38,11 @@ from ringflash.kernels.hopper.pipeline import (
     tma_load,
     wait_empty,
     wait_full,
+    width_of,
 )
 from ringflash.kernels.hopper.schedule import Schedule, schedule_of
+
+_WIDEST = 256  # of an output that fits in registers. A wider one takes a launch for each slice.
 
 
 def forward(
@@ -48,37 +51,40 @@ def forward(
     q, k, v, scales = queries.q, keys.k, keys.v, None
     (_, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
     (state, result), is_final = state_and_result(queries, before, after), isinstance(after, Result)
-    all_tiles = before is None or (is_final and not queries.early)
-    schedule, programs = schedule_of(q, k, keys.mask, all_tiles, is_final)
-    if not programs:
-        return
-    if params.fp8:
-        block_n = 128
-        q, k, v, scales = fp8.operands(q, k, v, block_n)
-        values = tma_descriptor(v, v.shape[1], block_n)
-    else:
-        block_n = 64 if max(q.shape[3], v.shape[3]) > 128 else 128
-        values = tma_descriptor(v, block_n)
-    _launch(
-        programs,
-        tma_descriptor(q, 64),
-        tma_descriptor(k, block_n),
-        values,
-        Outputs(*state, *result, params.sinks),
-        ScoreMod.of(params, queries, keys),
-        scales,
-        *schedule,
-        *early_tiles(queries, keys),
-        int(is_final),
-        keys.mask.by_query,
-        keys.mask.by_query.shape[0],
-        n_queries,
-        n_keys,
-        heads,
-        heads // kv_heads,
-        int(before is not None),
+    all_tiles, value_dim = (
+        before is None or (is_final and not queries.early),
         after[0 if is_final else 2].shape[3],
     )
+    widest = max(q.shape[3] - params.fp8 * fp8.TAIL.value, value_dim)
+    block_n = 64 if widest > 128 else 128
+    if params.fp8:
+        (q, k, scales), v = fp8.operands(q, k, block_n), fp8.dequantize(v, value_dim, torch.bfloat16, False)
+    for column in range(0, value_dim, _WIDEST):
+        schedule, programs = schedule_of(q, k, keys.mask, all_tiles, is_final)
+        if not programs:
+            return
+        # Every slice starts from the same m and l, so only the last may update them.
+        sums = state[:2] if column + _WIDEST >= value_dim else (state.m.clone(), state.l.clone())
+        _launch(
+            programs,
+            tma_descriptor(q, 64),
+            tma_descriptor(k, block_n),
+            tma_descriptor(v[..., column:] if column else v, block_n, min(width_of(v), _WIDEST)),
+            Outputs(*sums, state.o, *result, params.sinks, column if widest > _WIDEST else None),
+            ScoreMod.of(params, queries, keys),
+            scales,
+            *schedule,
+            *early_tiles(queries, keys),
+            int(is_final),
+            keys.mask.by_query,
+            keys.mask.by_query.shape[0],
+            n_queries,
+            n_keys,
+            heads,
+            heads // kv_heads,
+            int(before is not None),
+            value_dim,
+        )
 
 
 @gluon.jit(do_not_specialize=RUN_TIME_ARGUMENTS)
@@ -108,9 +114,9 @@ def forward_kernel(
     VALUE_DIM: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
-    MAY_FREEZE: gl.constexpr = Q.dtype == gl.bfloat16 and mod.slopes is None  # ALiBi's scores may keep rising
-    STAGES: gl.constexpr = 4 if scales is not None and K.block_type.nbytes <= 16384 else 2
-    Q_SLOTS: gl.constexpr = 4 if scales is None and Q.block_type.nbytes <= 16384 else 2
+    MAY_FREEZE: gl.constexpr = V.dtype == gl.bfloat16 and mod.slopes is None  # ALiBi's scores may keep rising
+    STAGES: gl.constexpr = 2 if K.block_type.nbytes <= 32768 else 1
+    Q_SLOTS: gl.constexpr = 4 if Q.block_type.nbytes <= 16384 else 2
     ALIGN: gl.constexpr = 2 if scales is None else BLOCK_N
     call = Call(by_query, mask_rows, n_queries, n_keys, heads, group, has_state)
     schedule = Schedule(counter, order, entries, all_heads, heads_per_wave, tasks_per_program)
@@ -128,8 +134,8 @@ def forward_kernel(
         shared = (call, pipes, outputs, mod, scales, overflowed, attempt)
         first_task, first_tile = gl.warp_specialize(
             [
-                (_compute, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(0))),
-                (_compute_only, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(1))),
+                (consume, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(0))),
+                (_consume_only, (shared, gl.constexpr(MAY_FREEZE), VALUE_DIM, gl.constexpr(1))),
                 (_load, (call, pipes, attempt, Q, K, V)),
                 (
                     schedule_tasks,
@@ -146,22 +152,11 @@ _launch = Launcher(forward_kernel, num_warps=4, enable_fp_fusion=True)
 
 
 @gluon.jit
-def _compute(
-    shared: gl.tuple, MAY_FREEZE: gl.constexpr, VALUE_DIM: gl.constexpr, WG: gl.constexpr
-) -> gl.tuple:
-    """A consumer warpgroup. It returns how many tasks and tiles have passed through the pipelines."""
-    call, pipes, outputs, mod, scales, overflowed, attempt = shared
-    if scales is None:
-        return consume(call, pipes, outputs, mod, overflowed, attempt, MAY_FREEZE, VALUE_DIM, WG)
-    else:
-        return consume_fp8(call, pipes, outputs, mod, scales, VALUE_DIM, WG)
-
-
-@gluon.jit
-def _compute_only(
+def _consume_only(
     shared: gl.tuple, MAY_FREEZE: gl.constexpr, VALUE_DIM: gl.constexpr, WG: gl.constexpr
 ) -> None:
-    _compute(shared, MAY_FREEZE, VALUE_DIM, WG)
+    """Only the first partition may return values."""
+    consume(shared, MAY_FREEZE, VALUE_DIM, WG)
 
 
 @gluon.jit
@@ -212,7 +207,4 @@ def _load_values(
 ) -> None:
     batch, kv_head, key = at
     if n >= attempt.first_tile:
-        if V.dtype == gl.float8e4nv:
-            tma_load(pipes.v, n, V, [batch, kv_head, 0, key])
-        else:
-            tma_load(pipes.v, n, V, [batch, kv_head, key, 0])
+        tma_load(pipes.v, n, V, [batch, kv_head, key, 0])

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ringflash.kernels.common.score_mod import LOWEST, finalize
 from ringflash.kernels.hopper.forward_tasks import Call, Task
-from ringflash.kernels.hopper.pipeline import by_row, column_numbers, row_numbers, zeros
+from ringflash.kernels.hopper.pipeline import by_row, in_sixteen_bytes, row_numbers, zeros
 
 
 class Outputs(NamedTuple):
@@ -19,6 +19,7 @@ class Outputs(NamedTuple):
     out: Any
     lse: Any
     sinks: Any
+    column: Any  # where this launch's slice of the output starts; None for heads up to 256
 
 
 class QueryTile(NamedTuple):
@@ -51,6 +52,17 @@ def pointers(
 
 
 @gluon.jit
+def _output_pointers(
+    base: gl.tensor, outputs: Outputs, q_tile: QueryTile, like: gl.tensor, DIM: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    rows = gl.arange(0, 64, gl.SliceLayout(1, like.type.layout))
+    dims = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    if outputs.column is not None:
+        dims += outputs.column
+    return pointers(base, q_tile, rows[:, None], dims[None, :], DIM)
+
+
+@gluon.jit
 def load_sums(
     outputs: Outputs, q_tile: QueryTile, has_state: gl.tensor, BLOCK_N: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -72,9 +84,7 @@ def load_output(
     """O, with each row multiplied by `decay`."""
     o = zeros(WIDTH)
     if has_state:
-        at, exists = pointers(
-            outputs.o, q_tile, row_numbers(WIDTH)[:, None], column_numbers(WIDTH)[None, :], DIM
-        )
+        at, exists = _output_pointers(outputs.o, outputs, q_tile, o, DIM)
         o = gl.load(at, exists, 0.0) * by_row(decay, o)
     return o
 
@@ -87,46 +97,29 @@ def store(
     m: gl.tensor,
     l: gl.tensor,
     o: gl.tensor,
+    gain: gl.tensor,
     wanted: gl.tensor,
     DIM: gl.constexpr,
 ) -> None:
-    """The result, which may be written twice, or else the state of the `wanted` rows."""
-    if is_last > 0:
-        _store_result(outputs, q_tile, m, l, o, DIM)
-    else:
-        _store_state(outputs, q_tile, m, l, o, wanted, DIM)
-
-
-@gluon.jit
-def _store_state(
-    outputs: Outputs,
-    q_tile: QueryTile,
-    m: gl.tensor,
-    l: gl.tensor,
-    o: gl.tensor,
-    wanted: gl.tensor,
-    DIM: gl.constexpr,
-) -> None:
+    """The result or else the state of the `wanted` rows, whose O is `o` times `gain`."""
     rows = q_tile.first + gl.arange(0, 64, m.type.layout)
     row_at, live = batch_head_of(q_tile) * q_tile.n_queries + rows, wanted & (rows < q_tile.n_queries)
-    at, exists = pointers(
-        outputs.o, q_tile, row_numbers(o.shape[1])[:, None], column_numbers(o.shape[1])[None, :], DIM
-    )
-    gl.store(outputs.m + row_at, m, live)
-    gl.store(outputs.l + row_at, l, live)
-    gl.store(at, o, exists & by_row(wanted, o))
+    if is_last > 0:
+        lse, factor = finalize(m, l, outputs.sinks, q_tile.head)
+        gl.store(outputs.lse + row_at, lse, live)
+        out = (o * by_row(factor * gain, o)).to(outputs.out.dtype.element_ty)
+        if outputs.column is None:  # The widest heads leave no shared memory for this.
+            out = in_sixteen_bytes(out)
+        _store_rows(outputs.out, outputs, q_tile, out, wanted, DIM)
+    else:
+        gl.store(outputs.m + row_at, m, live)
+        gl.store(outputs.l + row_at, l, live)
+        _store_rows(outputs.o, outputs, q_tile, o * by_row(gain, o), wanted, DIM)
 
 
 @gluon.jit
-def _store_result(
-    outputs: Outputs, q_tile: QueryTile, m: gl.tensor, l: gl.tensor, o: gl.tensor, DIM: gl.constexpr
+def _store_rows(
+    base: gl.tensor, outputs: Outputs, q_tile: QueryTile, x: gl.tensor, wanted: gl.tensor, DIM: gl.constexpr
 ) -> None:
-    lse, factor = finalize(m, l, outputs.sinks, q_tile.head)
-    rows = q_tile.first + gl.arange(0, 64, m.type.layout)
-    gl.store(outputs.lse + batch_head_of(q_tile) * q_tile.n_queries + rows, lse, rows < q_tile.n_queries)
-    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    out = gl.convert_layout((o * by_row(factor, o)).to(outputs.out.dtype.element_ty), LINES)
-    lines = gl.arange(0, 64, gl.SliceLayout(1, LINES))
-    dims = gl.arange(0, o.shape[1], gl.SliceLayout(0, LINES))
-    at, exists = pointers(outputs.out, q_tile, lines[:, None], dims[None, :], DIM)
-    gl.store(at, out, exists)
+    at, exists = _output_pointers(base, outputs, q_tile, x, DIM)
+    gl.store(at, x, exists & by_row(wanted, x))

@@ -11,11 +11,6 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ringflash.kernels.common.operands import aligned, tile_width
 from ringflash.kernels.hopper.dialect import copy_to_shared, unchecked_descriptor
 
-_FOUR_TO_FP8 = gl.constexpr(  # two instructions, where Triton's conversion takes three
-    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
-    " cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
-)
-
 
 def width_of(x: Tensor) -> int:
     return tile_width(x.shape[3], 64)
@@ -56,6 +51,12 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
+def unhoistable_zero(n: gl.tensor) -> gl.tensor:
+    """0, from a loop's counter. Addresses that depend on it stay in the loop. Hoisted, they would spill."""
+    return (n + 1) >> 30
+
+
+@gluon.jit
 def stage_of(pipe: Pipeline, n: gl.tensor) -> gl.tensor:
     return (gl.to_tensor(n).to(gl.uint32) % pipe.full.shape[0]).to(gl.int32)
 
@@ -73,7 +74,7 @@ def matrix(slot: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def tile(pipe: Pipeline, n: gl.tensor) -> gl.shared_memory_descriptor:
-    return matrix(pipe.slots.index(stage_of(pipe, n)))
+    return matrix(pipe.slots.index(stage_of(pipe, n) if pipe.full.shape[0] > 1 else unhoistable_zero(n)))
 
 
 @gluon.jit
@@ -154,14 +155,18 @@ def in_spans(lo: gl.tensor, hi: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     Comparing each column would take twice the instructions, and a register for each column's number.
     """
     columns = column_numbers(COLUMNS)[None, :]
-    bits = _bit_of(hi - (columns & 6), COLUMNS) - _bit_of(lo - (columns & 6), COLUMNS)
-    return bits & _bit_of(columns & ~6, COLUMNS) != 0
+    first, end = _place_of(lo - (columns & 6), COLUMNS), _place_of(hi - (columns & 6), COLUMNS)
+    bits = gl.inline_asm_elementwise(
+        "bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", [first, end - first], gl.int32, True, 1
+    )
+    return bits & 1 << _place_of(columns & ~6, COLUMNS) != 0
 
 
 @gluon.jit
-def _bit_of(column: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+def _place_of(column: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """How many of a thread's columns lie before this one, counted from its first."""
     column = gl.minimum(gl.maximum(column, 0), COLUMNS)
-    return (1 << (column // 8 * 2 + gl.minimum(column % 8, 2)).to(gl.int64)).to(gl.int32)
+    return column // 8 * 2 + gl.minimum(column % 8, 2)
 
 
 @gluon.jit
@@ -174,7 +179,17 @@ def add_rows(
     """
     columns = column_numbers(x.shape[1])[None, :]
     total += gl.minimum(row_numbers(x.shape[1])[:, None], rows - 1).to(gl.int64) * stride
-    gl.atomic_add(total + columns, x, None if x.shape[1] <= COLUMNS else columns < COLUMNS, sem="relaxed")
+    if COLUMNS > 0:
+        gl.atomic_add(total + columns, x, None if x.shape[1] <= COLUMNS else columns < COLUMNS, sem="relaxed")
+
+
+@gluon.jit
+def store_rows(
+    out: gl.tensor, x: gl.tensor, rows: gl.tensor, stride: gl.tensor, COLUMNS: gl.constexpr
+) -> None:
+    """Round `x` into the first `rows` rows and COLUMNS columns at `out`."""
+    row, column = row_numbers(x.shape[1])[:, None], column_numbers(x.shape[1])[None, :]
+    gl.store(out + row.to(gl.int64) * stride + column, x, (row < rows) & (column < COLUMNS))
 
 
 @gluon.jit
@@ -186,6 +201,19 @@ def zeros(COLUMNS: gl.constexpr, K: gl.constexpr = 16) -> gl.tensor:
 def to_16bit_layout(x: gl.tensor) -> gl.tensor:
     """An FP8 matmul's accumulator, in the layout of a 16-bit one's. No data moves."""
     return gl.convert_layout(x, mma_layout(x.shape[1]), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _sixteen_byte_layout(columns: int) -> gl.DistributedLinearLayout:
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, n] for n in (32, 64, 128) if n < columns)]
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def in_sixteen_bytes(x: gl.tensor) -> gl.tensor:
+    """A rounded accumulator, after a row's four threads have swapped so that each can store 16 bytes."""
+    return gl.convert_layout(x, _sixteen_byte_layout(x.shape[1]))
 
 
 @gluon.jit
@@ -213,22 +241,17 @@ def row_sums(shares: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def left_operand(x: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    """`x` as the register operand of the wgmma x @ right, in the dtype of `right`.
-
-    An FP8 wgmma wants four neighbouring columns from each thread, which holds two pairs that lie eight
-    apart. Instead of shuffling them, we store the rows of `right` in the matching order.
-    """
-    if right.dtype == gl.float8e4nv:
-        x = x.reshape([64, x.shape[1] // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
-        x = gl.convert_layout(
-            x, gl.DotOperandLayout(0, mma_layout(right.shape[1], 32), 4), assert_trivial=True
-        )
-        return gl.inline_asm_elementwise(_FOUR_TO_FP8, "=r,r,r,r,r", [x], right.dtype, True, 4)
-    else:
-        return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
+    """`x` as the register operand of the wgmma x @ right, in the dtype of `right`."""
+    return gl.convert_layout(x.to(right.dtype), gl.DotOperandLayout(0, mma_layout(right.shape[1]), 2))
 
 
 @gluon.jit
 def start_matmul(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> Any:
     total = zeros(b.shape[1], 256 // b.dtype.primitive_bitwidth)
     return warpgroup_mma(a, b, total, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def settled(x: gl.tensor) -> gl.tensor:
+    """A matmul's result, to read in the next iteration. Without this, ptxas waits there for all matmuls."""
+    return gl.inline_asm_elementwise("add.f32 $0, $1, 0f00000000;", "=f,f", [x], gl.float32, True, 1)

@@ -42,6 +42,10 @@ from ringflash.kernels.portable.tiles import (
 )
 
 
+def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+    return False
+
+
 def backward(
     queries: Queries, keys: Keys, params: AttentionParams, dout: Tensor, stats: Tensor, sums: Gradients
 ) -> None:

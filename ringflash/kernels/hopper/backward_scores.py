@@ -1,0 +1,147 @@
+"""What the backward kernel's main loops share. Scores are transposed here: (keys, queries)."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from ringflash.kernels.common.score_mod import (
+    ScoreMod,
+    TokenInfo,
+    key_info,
+    logits,
+    query_info,
+    score_gradient,
+    slope_of,
+    weights,
+)
+from ringflash.kernels.common.tile_ranges import TileRange, WorkTile, load_spans, padded, within
+from ringflash.kernels.hopper.pipeline import (
+    Pipeline,
+    column_numbers,
+    in_spans,
+    matrix,
+    row_numbers,
+    unhoistable_zero,
+)
+
+
+class Program(NamedTuple):
+    work: WorkTile
+    q_range: TileRange
+    spans: gl.tensor
+    n_queries: gl.tensor
+    n_keys: gl.tensor
+    heads: gl.tensor
+    kv_heads: gl.tensor
+    heads_per_program: gl.tensor
+    scale: gl.tensor
+    turns: Any  # None unless deterministic
+
+
+class Operands(NamedTuple):
+    """Tiles of q and of dout alternate in the slots of `queries`. LSE comes with q, and delta with dout."""
+
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor  # the mbarrier for k and v
+    queries: Pipeline
+    stats: gl.shared_memory_descriptor
+
+
+class Weights(NamedTuple):
+    p: gl.tensor
+    cap_slope: gl.tensor
+    query: TokenInfo
+    key: TokenInfo
+
+
+@gluon.jit
+def iterations_of(prog: Program) -> gl.tensor:
+    return prog.q_range.count * prog.heads_per_program
+
+
+@gluon.jit
+def _place(prog: Program, n: gl.tensor) -> gl.tensor:
+    """Programs that take turns begin at the last queries, which those of earlier keys then reach first."""
+    return n if prog.turns is None else iterations_of(prog) - 1 - n
+
+
+@gluon.jit
+def head_and_row(prog: Program, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The query head and the first query of iteration n."""
+    tile = (_place(prog, n).to(gl.uint32) // prog.heads_per_program.to(gl.uint32)).to(gl.int32)
+    nth_head = _place(prog, n).to(gl.uint32) % prog.heads_per_program.to(gl.uint32)
+    return prog.work.head + nth_head.to(gl.int32), prog.q_range.start + tile * 64
+
+
+@gluon.jit
+def batch_head_of(prog: Program, head: gl.tensor) -> gl.tensor:
+    return prog.work.batch * prog.heads + head
+
+
+@gluon.jit
+def turn_of(prog: Program, n: gl.tensor) -> gl.tensor:
+    """A pointer to the first key of the program that may add to iteration n's tile of dQ."""
+    head, row = head_and_row(prog, n)
+    return prog.turns + 1 + (batch_head_of(prog, head) * padded(prog.n_queries) + row) // 64
+
+
+@gluon.jit
+def wait_turn(prog: Program, n: gl.tensor) -> None:
+    if prog.turns is not None:  # The keys before these are seen by the queries below `shared_below`.
+        shared_below = gl.load(prog.spans + prog.n_keys + prog.work.first - 1, prog.work.first > 0, 0)
+        turn = gl.where(head_and_row(prog, n)[1] < shared_below, prog.work.first, 0)
+        while gl.load(turn_of(prog, n), volatile=True) != turn:
+            pass
+
+
+@gluon.jit
+def resident(memory: gl.shared_memory_descriptor, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """K or V, in iteration n."""
+    return matrix(memory.index(unhoistable_zero(n)))
+
+
+@gluon.jit
+def weights_of(
+    prog: Program,
+    mod: ScoreMod,
+    n: gl.tensor,
+    s: "Any",
+    lse: gl.shared_memory_descriptor,
+    KEY: gl.constexpr,
+    ROW: gl.constexpr,
+    ROWS: gl.constexpr,
+    LATER_MATMULS: gl.constexpr,
+) -> Weights:
+    """P, from pending scores: of 64 keys from KEY on, and ROWS of iteration n's queries from ROW on."""
+    head, first = head_and_row(prog, n)
+    first, rows, batch_head = gl.multiple_of(first + ROW, 32), column_numbers(ROWS), batch_head_of(prog, head)
+    query = query_info(mod, first + rows[None, :], batch_head * padded(prog.n_queries))
+    keys = prog.work.first + KEY + row_numbers(ROWS)[:, None]
+    key, slope = key_info(mod, keys), slope_of(mod, batch_head)
+    m = lse.slice(ROW, ROWS).load(rows.type.layout)
+    x, cap_slope = logits(warpgroup_mma_wait(LATER_MATMULS, deps=[s]), mod, slope, query, key, True)
+    p = weights(x, mod, m[None, :])
+    heads = prog.heads_per_program
+    if not within(_place(prog, n), prog.q_range.full_from * heads, prog.q_range.full_to * heads):
+        lo, hi = load_spans(prog.spans, prog.n_keys, keys + unhoistable_zero(n))
+        p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
+    return Weights(p, cap_slope, query, key)
+
+
+@gluon.jit
+def ds_of(
+    mod: ScoreMod, w: Weights, dp: "Any", delta: gl.shared_memory_descriptor, ROW: gl.constexpr
+) -> gl.tensor:
+    """dS, from the pending dP."""
+    sums = delta.slice(ROW, w.p.shape[1]).load(gl.SliceLayout(0, w.p.type.layout))
+    return score_gradient(
+        w.p, warpgroup_mma_wait(0, deps=[dp]), sums[None, :], w.cap_slope, mod, w.query, w.key
+    )
+
+
+@gluon.jit
+def half_of(x: gl.shared_memory_descriptor, WG: gl.constexpr) -> gl.shared_memory_descriptor:
+    return x.slice(x.shape[1] // 2 * WG, x.shape[1] // 2, dim=1)

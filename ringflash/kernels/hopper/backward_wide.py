@@ -1,0 +1,188 @@
+"""Backward for head sizes above 128, whose dK and dV do not fit in registers together. It takes two launches.
+
+Up to 256, one launch sums dV, and the other dK and dQ. That computes the scores twice. But with 64 keys a
+program instead of 128, one launch would add twice as much to dQ, and the L2 cache would bound it.
+Above 256, each launch sums one half of the columns of all three.
+
+An item of `queries` takes one slot. No shared memory is left for dQ, so it is added from registers.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ringflash.kernels.common.score_mod import ScoreMod, dropped
+from ringflash.kernels.hopper.backward_scores import (
+    Operands,
+    Program,
+    ds_of,
+    half_of,
+    head_and_row,
+    iterations_of,
+    resident,
+    turn_of,
+    wait_turn,
+    weights_of,
+)
+from ringflash.kernels.hopper.pipeline import (
+    add_rows,
+    barrier_sync,
+    left_operand,
+    matrix,
+    release,
+    settled,
+    stage_of,
+    start_matmul,
+    unhoistable_zero,
+    wait_full,
+    zeros,
+)
+
+BOTH_WARPGROUPS = gl.constexpr(8)  # a named barrier
+
+
+@gluon.jit
+def dv_mainloop(
+    prog: Program, ops: Operands, mod: ScoreMod, WIDTH: gl.constexpr, WG: gl.constexpr
+) -> gl.tensor:
+    """Each warpgroup takes 64 of the 128 keys."""
+    dv = zeros(WIDTH)
+    for n in range(iterations_of(prog)):
+        q, lse = _receive(ops, 2 * n, 256)
+        s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
+        w = weights_of(prog, mod, n, s, lse, 64 * WG, 0, 64, 0)
+        release(ops.queries, 2 * n)
+        dout = _receive(ops, 2 * n + 1, WIDTH)[0]
+        p = left_operand(dropped(w.p, mod, w.query, w.key), dout)
+        dv, p = warpgroup_mma_wait(0, deps=[warpgroup_mma(p, dout, dv, is_async=True), p])
+        release(ops.queries, 2 * n + 1)
+    return dv
+
+
+@gluon.jit
+def dk_mainloop(
+    prog: Program,
+    ops: Operands,
+    exchange: gl.shared_memory_descriptor,
+    mod: ScoreMod,
+    total: gl.tensor,
+    DIM: gl.constexpr,
+    WG: gl.constexpr,
+) -> gl.tensor:
+    """Each warpgroup takes 64 of the 128 keys, and two quarters of dQ. It adds each while a matmul runs."""
+    dk, late_dq = zeros(256), zeros(64)
+    for n in range(iterations_of(prog)):
+        q, lse = _receive(ops, 2 * n, 256)
+        s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
+        if n > 0:
+            _add_dq(prog, total, n - 1, late_dq, 128 + 64 * WG, DIM)
+        dout, delta = _receive(ops, 2 * n + 1, ops.v.shape[4])
+        dp = start_matmul(resident(ops.v, n).slice(64 * WG, 64), dout.permute((1, 0)))
+        ds = ds_of(mod, weights_of(prog, mod, n, s, lse, 64 * WG, 0, 64, 1), dp, delta, 0).to(q.dtype)
+        ds_operand = left_operand(ds, q)
+        dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
+        release(ops.queries, 2 * n + 1)
+
+        _end_iteration(prog, n - 1, 128, WG)
+        whole_ds, k = exchange.index(unhoistable_zero(n)), resident(ops.k, n + 1)
+        whole_ds.slice(64 * WG, 64).store(ds)
+        fence_async_shared()
+        barrier_sync(BOTH_WARPGROUPS)
+        dq = start_matmul(whole_ds.permute((1, 0)), k.slice(64 * WG, 64, dim=1))
+        dk, ds_operand = warpgroup_mma_wait(1, deps=[dk_sum, ds_operand])
+        release(ops.queries, 2 * n)
+        rest = start_matmul(whole_ds.permute((1, 0)), k.slice(128 + 64 * WG, 64, dim=1))
+        wait_turn(prog, n)
+        _add_dq(prog, total, n, warpgroup_mma_wait(1, deps=[dq]), 64 * WG, DIM)
+        late_dq = settled(warpgroup_mma_wait(0, deps=[rest]))
+    _add_dq(prog, total, iterations_of(prog) - 1, late_dq, 128 + 64 * WG, DIM)
+    _end_iteration(prog, iterations_of(prog) - 1, 128, WG)
+    return dk
+
+
+@gluon.jit
+def half_mainloop(
+    prog: Program,
+    ops: Operands,
+    exchange: gl.shared_memory_descriptor,
+    mod: ScoreMod,
+    total: gl.tensor,
+    DIM: gl.constexpr,
+    HALF: gl.constexpr,
+    WG: gl.constexpr,
+) -> Any:
+    """Both warpgroups take the same 64 keys, half of the queries, and half of this launch's columns.
+
+    An iteration has four items: the other halves of q and dout, and then this launch's.
+    """
+    dk, dv = zeros(128), zeros(128)
+    for n in range(iterations_of(prog)):
+        k, v = resident(ops.k, n), resident(ops.v, n)
+        s = start_matmul(half_of(k, 1 - HALF), _columns(_receive(ops, 4 * n, 256)[0], WG))
+        dp = start_matmul(half_of(v, 1 - HALF), _columns(_receive(ops, 4 * n + 1, 256)[0], WG))
+        s = warpgroup_mma_wait(1, deps=[s])
+        release(ops.queries, 4 * n)
+        dp = warpgroup_mma_wait(0, deps=[dp])
+        release(ops.queries, 4 * n + 1)
+        q, lse = _receive(ops, 4 * n + 2, 256)
+        s = warpgroup_mma(half_of(k, HALF), _columns(q, WG), s, is_async=True)
+        dout, delta = _receive(ops, 4 * n + 3, 256)
+        dp = warpgroup_mma(half_of(v, HALF), _columns(dout, WG), dp, is_async=True)
+        w = weights_of(prog, mod, n, s, lse, 0, 32 * WG, 32, 1)
+        ds = ds_of(mod, w, dp, delta, 32 * WG)
+
+        _end_iteration(prog, n - 1, 64, WG)
+        whole_p, whole_ds = exchange.index(unhoistable_zero(n)), exchange.index(unhoistable_zero(n) + 1)
+        half_of(whole_p, WG).store(dropped(w.p, mod, w.query, w.key).to(q.dtype))
+        half_of(whole_ds, WG).store(ds.to(q.dtype))
+        fence_async_shared()
+        barrier_sync(BOTH_WARPGROUPS)
+        dk_sum = warpgroup_mma(whole_ds, half_of(q, WG), dk, is_async=True)
+        dv_sum = warpgroup_mma(whole_p, half_of(dout, WG), dv, is_async=True)
+        dq = start_matmul(whole_ds.permute((1, 0)), half_of(half_of(resident(ops.k, n + 1), HALF), WG))
+        dk, dv = warpgroup_mma_wait(1, deps=[dk_sum, dv_sum])
+        release(ops.queries, 4 * n + 2)
+        release(ops.queries, 4 * n + 3)
+        wait_turn(prog, n)
+        _add_dq(prog, total, n, warpgroup_mma_wait(0, deps=[dq]), 256 * HALF + 128 * WG, DIM)
+    _end_iteration(prog, iterations_of(prog) - 1, 64, WG)
+    return dk, dv
+
+
+@gluon.jit
+def _receive(
+    ops: Operands, item: gl.tensor, WIDTH: gl.constexpr
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    """A tile of q with its LSE, or of dout with its delta."""
+    wait_full(ops.queries, item)
+    slot = stage_of(ops.queries, item) + unhoistable_zero(item)
+    return matrix(ops.queries.slots.index(slot)).slice(0, WIDTH, dim=1), ops.stats.index(slot)
+
+
+@gluon.jit
+def _columns(x: gl.shared_memory_descriptor, WG: gl.constexpr) -> gl.shared_memory_descriptor:
+    """A warpgroup's 32 rows of `x`, transposed."""
+    return x.slice(32 * WG, 32).permute((1, 0))
+
+
+@gluon.jit
+def _add_dq(
+    prog: Program, total: gl.tensor, n: gl.tensor, dq: gl.tensor, COLUMN: gl.constexpr, DIM: gl.constexpr
+) -> None:
+    head, row = head_and_row(prog, n)
+    total += ((prog.work.batch.to(gl.int64) * prog.n_queries + row) * prog.heads + head) * DIM
+    add_rows(total + COLUMN, dq, prog.n_queries - row, prog.heads * DIM, DIM - COLUMN)
+
+
+@gluon.jit
+def _end_iteration(prog: Program, n: gl.tensor, KEYS: gl.constexpr, WG: gl.constexpr) -> None:
+    """Wait until both warpgroups have added iteration n's dQ, and so have read its dS. Pass its turn on."""
+    barrier_sync(BOTH_WARPGROUPS)
+    if prog.turns is not None and WG == 0:
+        gl.atomic_xchg(turn_of(prog, n), prog.work.first + KEYS, n >= 0, sem="release")
