@@ -16,12 +16,13 @@ def race(entrants: Mapping[str, Run], rounds: int = 5, seconds: float = 0.1) -> 
     """Each entrant's median seconds a call, over interleaved rounds of about `seconds` each.
 
     Calls run back to back, so a time is the host's or the device's, whichever is longer. The caller
-    has already run each entrant once, to compile it and to check its result.
+    has already run each entrant once, to compile it and to check its result. Every other round runs
+    in reverse, since a GPU at its power limit starts a turn with the clocks that the last one left it.
     """
     first = {name: _time(run, 1) for name, run in entrants.items()}
     times = {name: [once] if once > seconds else [] for name, once in first.items()}
     for turn in range(rounds):
-        for name, run in entrants.items():
+        for name, run in list(entrants.items())[:: -1 if turn % 2 else 1]:
             if len(times[name]) == turn:
                 times[name].append(_time(run, math.ceil(seconds / (times[name] or [first[name]])[-1])))
     return {name: statistics.median(seen) for name, seen in times.items()}
