@@ -30,6 +30,6 @@ settings = TrainingArguments(
 *data, held_out = samples(args, least=ring.data_size + 1)
 trainer = hf.RingTrainer(model, settings, train_dataset=data, eval_dataset=[held_out], ring=ring)
 trainer.train()
-trainer.evaluate()
+trainer.log_metrics("eval", trainer.evaluate())
 trainer.save_model()
 torch.distributed.destroy_process_group()

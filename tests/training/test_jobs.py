@@ -176,6 +176,7 @@ def test_an_example_program_learns(tmp_path, program):
         output = pool.run(run_program, program, arguments)[0]
     losses = [float(x) for x in re.findall(r"(?<![_a-z])loss'?:? '?([\d.]+)", output)]
     assert losses[-1] < 0.7 * losses[0] and any((tmp_path / "tuned").iterdir())
+    assert program != "with_trainer" or "eval_loss" in output
 
 
 def run_program(program, arguments):
