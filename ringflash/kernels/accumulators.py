@@ -120,7 +120,7 @@ class BackwardAccumulator:
             q = _fp8().dequantize(_fp8().quantize(q, True), q.shape[3], q.dtype, True)
         self._queries = _queries(q, params, positions)
         self._stats = self._backend.row_stats(result, dout, dlse)
-        self._dq = q.new_zeros(q.shape, dtype=torch.float32)
+        self._dq = self._backend.new_query_sums(q)
 
     def add_block(
         self,
@@ -149,7 +149,7 @@ class BackwardAccumulator:
 
     def result(self) -> tuple[Tensor, Tensor | None]:
         """dq, rounded, and the fp32 gradient of the sinks."""
-        dq = self._backend.rounded(self._dq, self._params.scale, self._queries.dtype)
+        dq = self._backend.rounded(self._dq, self._params.scale, self._queries.q)
         if self._params.sinks is None:
             return dq, None
         lse, delta = self._stats.unbind(2)

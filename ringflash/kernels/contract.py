@@ -112,7 +112,7 @@ class Backend(Protocol):
         Where a query has no keys or does not exist, its lse is +inf, which makes its weights 0.
         """
 
-    def writes_key_gradients(self, q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+    def writes_key_gradients(self, q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
         """Whether `backward` also takes dk and dv in the inputs' dtype, which it then overwrites.
 
         Where a block is the only one, that saves three passes over memory. Keys that no query sees may be
@@ -130,8 +130,11 @@ class Backend(Protocol):
     ) -> None:
         """Add this block's share to the gradients."""
 
-    def rounded(self, total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-        """One of the `Gradients` times `factor`, rounded once."""
+    def new_query_sums(self, q: Tensor) -> Tensor:
+        """Zeros for `Gradients.dq`, in an order of the back end's own."""
+
+    def rounded(self, total: Tensor, factor: float, q: Tensor) -> Tensor:
+        """`Gradients.dq` times `factor`, rounded once, in the shape and dtype of `q`."""
 
 
 class InputGradients(NamedTuple):

@@ -19,6 +19,7 @@ from ringflash.kernels.contract import (
     State,
     new_stats,
 )
+from ringflash.masks.spec import BlockMask
 
 NAME = "eager"
 
@@ -66,8 +67,12 @@ def finalize(state: State, params: AttentionParams, result: Result) -> None:
     torch.mul(state.o, factor.transpose(1, 2)[..., None], out=result.out)
 
 
-def rounded(total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+def new_query_sums(q: Tensor) -> Tensor:
+    return q.new_zeros(q.shape, dtype=torch.float32)
+
+
+def rounded(total: Tensor, factor: float, q: Tensor) -> Tensor:
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=q.dtype))
 
 
 def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
@@ -80,7 +85,7 @@ def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> Tensor:
     return stats
 
 
-def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+def writes_key_gradients(q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
     return False
 
 

@@ -52,7 +52,7 @@ class LocalAttention:
         q_positions, k_positions = _positions(q, k, params)
         q, dout = zero_padding(q, self._live.queries), zero_padding(dout, self._live.queries)
         accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, q_positions)
-        if len(self._masks) == 1 and backend.writes_key_gradients(q, k, params):
+        if len(self._masks) == 1 and backend.writes_key_gradients(q, k, self._masks[0], params):
             new = Tensor.new_empty if self._live.keys is None else Tensor.new_zeros
             dk, dv = new(k, k.shape), new(v, v.shape)
         else:

@@ -87,7 +87,8 @@ def test_hundreds_of_launches_on_two_streams_each_count_their_own_tasks():
 def test_dk_and_dv_that_one_program_writes_match_and_are_zero_for_padding(dims):
     for documents in ([30, 5, 140, 1, 24], [30, 90]):
         tensors = inputs(200, batch=30, heads=(48, 16), dims=dims)
-        assert hopper.writes_key_gradients(*tensors[:2], AttentionParams(1.0))
+        mask = MaskSpec(True, None, (tuple(documents),)).parts(200, 200)[0].block(None, 200, DEVICE)
+        assert hopper.writes_key_gradients(*tensors[:2], mask, AttentionParams(1.0))
         poison = [torch.full_like(x, torch.nan) for x in 4 * tensors]
         del poison  # The allocator hands this memory out next.
         results = differentiate(attend, *tensors, causal=True, documents=documents)

@@ -94,8 +94,8 @@ def in_waves(
 
 @triton.jit
 def spans_of(table: tl.tensor, mask_rows: tl.tensor, batch: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """One batch row's part of a `BlockMask` table."""
-    return table + (batch % mask_rows).to(tl.int64) * 2 * tokens
+    """One batch row's part of a `BlockMask` table, which has one row or one for each."""
+    return table + tl.minimum(batch, mask_rows - 1).to(tl.int64) * 2 * tokens
 
 
 @triton.jit

@@ -7,11 +7,21 @@ from ringflash.kernels.common.target import current_target
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.kernels.hopper.backward_pass import backward, writes_key_gradients
 from ringflash.kernels.hopper.forward_pass import forward
-from ringflash.kernels.portable import rounded, row_stats
+from ringflash.kernels.hopper.query_sums import new_query_sums, rounded
+from ringflash.kernels.portable import row_stats
 
 NAME = "hopper"
 
-__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats", "writes_key_gradients"]
+__all__ = [
+    "NAME",
+    "backward",
+    "forward",
+    "new_query_sums",
+    "refusal",
+    "rounded",
+    "row_stats",
+    "writes_key_gradients",
+]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:

@@ -1,7 +1,7 @@
 """The backward kernel: a program holds BLOCK_N keys, and accumulates their dK and dV in registers.
 
-A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and 1) compute. Each tile's dQ is
-added to global memory. In a deterministic call, programs take turns at that, in the order of their keys.
+A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and 1) compute, in one of the
+loops of `backward_narrow` and `backward_wide`. `backward_dq` adds each tile's dQ to global memory.
 """
 
 import torch
@@ -24,7 +24,8 @@ from ringflash.kernels.common.tile_ranges import (
     work_tile_of,
 )
 from ringflash.kernels.contract import AttentionParams, Gradients, Keys, Queries
-from ringflash.kernels.hopper.backward_narrow import Handover, narrow_mainloop, reduce_dq
+from ringflash.kernels.hopper.backward_dq import serve_dq
+from ringflash.kernels.hopper.backward_narrow import narrow_mainloop
 from ringflash.kernels.hopper.backward_scores import (
     Operands,
     Program,
@@ -34,26 +35,30 @@ from ringflash.kernels.hopper.backward_scores import (
 )
 from ringflash.kernels.hopper.backward_wide import dk_mainloop, dv_mainloop, half_mainloop
 from ringflash.kernels.hopper.dialect import copy_to_shared, unchecked_descriptor
+from ringflash.kernels.hopper.fragments import add_rows, store_rows
 from ringflash.kernels.hopper.pipeline import (
     Pipeline,
     acquire,
-    add_rows,
     barriers,
     new_pipeline,
     slots_for,
-    store_rows,
+    stage_of,
     tma_descriptor,
     width_of,
 )
+from ringflash.kernels.hopper.query_sums import sums_descriptor
+from ringflash.masks.spec import BlockMask
 
 _ENOUGH_PROGRAMS = 5  # for each multiprocessor, so that the last ones leave little of the GPU idle
+_LONGEST_IN_CACHE = 4096  # Beyond this span, more than two heads at a time miss the L2 cache.
 
 
-def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+def writes_key_gradients(q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
     """It can if one program takes all the query heads of its keys."""
-    batch, n_keys, kv_heads, _ = k.shape
+    batch, n_keys, kv_heads, dim = k.shape
     is_enough = batch * kv_heads * n_keys >= _ENOUGH_PROGRAMS * current_target().processors * 128
-    return is_enough or params.deterministic or q.shape[2] == kv_heads
+    pays = mask.order.mean_length <= _LONGEST_IN_CACHE or q.shape[2] == 2 * kv_heads or dim > 128
+    return (is_enough and pays) or params.deterministic or q.shape[2] == kv_heads
 
 
 def backward(
@@ -66,8 +71,8 @@ def backward(
     grid = key_grid(q, keys, block_n, params.deterministic or sums.dk.dtype != torch.float32)
     for part in range(1 if width <= 128 else 2):
         turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
-        if params.deterministic:
-            turns = torch.zeros(1 + stats.numel() // (2 * 64), dtype=torch.int32, device=q.device)
+        if params.deterministic and (width != 256 or part):  # The launch for dV alone adds nothing to dQ.
+            turns = torch.zeros(1 + sums.dq.shape[:3].numel(), dtype=torch.int32, device=q.device)
         _launch(
             grid.programs,
             tma_descriptor(q, 64, min(width, 256)),
@@ -75,7 +80,7 @@ def backward(
             tma_descriptor(keys.k, block_n, width if width > 128 else None),
             tma_descriptor(keys.v, block_n, width if width > 256 else None),
             unchecked_descriptor(stats, (stats.numel(),), (1,), (64,)),
-            tma_descriptor(sums.dq, width_of(q) // 2, 64) if width <= 128 else None,
+            sums_descriptor(sums.dq, width_of(q) // 2) if width <= 128 else None,
             sums,
             ScoreMod.of(params, queries, keys),
             params.scale,
@@ -103,7 +108,7 @@ def backward_kernel(
     V: tma.tensor_descriptor,
     Stats: tma.tensor_descriptor,
     DQ: tma.tensor_descriptor,
-    sums: Gradients,
+    sums: gl.tuple,  # `Gradients`
     mod: ScoreMod,
     scale: gl.tensor,
     by_key: gl.tensor,
@@ -126,10 +131,8 @@ def backward_kernel(
     # Keys are taken in a circle, from the busiest on. Sorted by their work, they would miss the L2 cache.
     work = work_tile_of(n_keys, heads, group, heads_per_program, heads_per_wave, BLOCK_N, False, index)
     first = (work.first // BLOCK_N + first_tile) % gl.cdiv(n_keys, BLOCK_N) * BLOCK_N
-    work, spans = (
-        WorkTile(work.batch, work.head, work.kv_head, first),
-        spans_of(by_key, mask_rows, work.batch, n_keys),
-    )
+    work = WorkTile(work.batch, work.head, work.kv_head, first)
+    spans = spans_of(by_key, mask_rows, work.batch, n_keys)
     q_range = tile_range_of(spans, n_keys, first, BLOCK_N, 64, 64)
     if turns is not None:  # Keys that no query sees must still pass the turn on, within a tile of queries.
         is_inside = gl.load(spans + first) > q_range.start
@@ -138,42 +141,48 @@ def backward_kernel(
     if q_range.count == 0:
         return
 
+    IS_NARROW: gl.constexpr = DQ is not None
+    ONLY_DV: gl.constexpr = K.block_type.shape[3] == 256 and PART == 0
+    # From the last queries on, a document's programs read the same tiles at once, and turns come in order.
+    # But for a pair of narrow heads, starting at the diagonal is 2% faster.
+    IS_REVERSED: gl.constexpr = turns is not None or sums.dk.dtype.element_ty != gl.float32 or not IS_NARROW
+    per_head = (1 << 40) // heads_per_program.to(gl.uint64) + 1
     prog = Program(
-        work, q_range, spans, n_queries, n_keys, heads, heads // group, heads_per_program, scale, turns
+        work,
+        q_range,
+        spans,
+        n_queries,
+        n_keys,
+        heads,
+        heads // group,
+        heads_per_program,
+        per_head,
+        scale,
+        gl.constexpr(IS_REVERSED),
+        turns,
     )
-    ONLY_DV: gl.constexpr = DQ is None and BLOCK_N == 128 and PART == 0
-    SLOTS: gl.constexpr = 4 if DQ is not None or ONLY_DV else 2
+    # No barrier may go unused: Triton would reuse its memory without invalidating it.
+    exchange = 0 if ONLY_DV else _exchange(Q, 1 if BLOCK_N == 128 and not IS_NARROW else 2, BLOCK_N)
+    if IS_NARROW:
+        exchange, dq = Pipeline(exchange, barriers(2, 2), None), new_pipeline(slots_for(DQ, 4), 4, 1, 1)
+    else:
+        dq = 0 if turns is None else Pipeline(None, barriers(1, 1), barriers(1, 2))
+    SLOTS: gl.constexpr = 4 if IS_NARROW or ONLY_DV else 2
     queries = new_pipeline(slots_for(Q, SLOTS), 4 if ONLY_DV else 2, 1, 2)
     stats = gl.allocate_shared_memory(gl.float32, [SLOTS, 64], Stats.layout)
-    ops = Operands(slots_for(K, 1), None if ONLY_DV else slots_for(V, 1), barriers(1, 1), queries, stats)
-    sources = (Q, DOut, K, V, Stats)
-    if DQ is not None:
-        out = Handover(
-            Pipeline(_exchange(Q, 2, 128), barriers(2, 2), None), new_pipeline(slots_for(DQ, 4), 4, 1, 1)
-        )
-        fence_async_shared()
-        gl.warp_specialize(
-            [
-                (_compute_narrow, (prog, ops, out, sums, mod, DIM, VALUE_DIM, gl.constexpr(0))),
-                (_compute_narrow, (prog, ops, out, sums, mod, DIM, VALUE_DIM, gl.constexpr(1))),
-                (_load, (prog, ops, sources, PART)),
-                (reduce_dq, (prog, out.dq, DQ)),
-            ],
-            [4, 1, 1],
-            [240, 24, 24],
-        )
-    else:
-        shared = (prog, ops, None if ONLY_DV else _exchange(Q, 128 // BLOCK_N, BLOCK_N), sums, mod)
-        fence_async_shared()
-        gl.warp_specialize(
-            [
-                (_compute_wide, (shared, DIM, VALUE_DIM, PART, gl.constexpr(0))),
-                (_compute_wide, (shared, DIM, VALUE_DIM, PART, gl.constexpr(1))),
-                (_load, (prog, ops, sources, PART)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+    ops = Operands(slots_for(K, 1), None if ONLY_DV else slots_for(V, 1), barriers(1, 1), queries, stats, dq)
+    fence_async_shared()
+    shared = (prog, ops, exchange, sums, mod)
+    gl.warp_specialize(
+        [
+            (_compute, (shared, DIM, VALUE_DIM, PART, gl.constexpr(0))),
+            (_compute, (shared, DIM, VALUE_DIM, PART, gl.constexpr(1))),
+            (_load, (prog, ops, (Q, DOut, K, V, Stats), PART)),
+            (serve_dq, (prog, ops, DQ)),
+        ],
+        [4, 1, 1],
+        [240, 24, 24],
+    )
 
 
 _launch = Launcher(backward_kernel, num_warps=4, enable_fp_fusion=True)
@@ -195,47 +204,32 @@ def _load(prog: Program, ops: Operands, sources: gl.tuple, PART: gl.constexpr) -
     copy_to_shared(K, [batch, kv_head, first, 0], ops.loaded.index(0), ops.k.index(0))
     if ops.v is not None:
         copy_to_shared(V, [batch, kv_head, first, 0], ops.loaded.index(0), ops.v.index(0))
-    SLOTS: gl.constexpr = ops.stats.shape[0]
-    PER_ITEM: gl.constexpr = SLOTS // ops.queries.full.shape[0]
-    TILES: gl.constexpr = 4 if ops.k.shape[4] > 256 else 2
+    PER_ITEM: gl.constexpr = ops.stats.shape[0] // ops.queries.full.shape[0]
+    TILES: gl.constexpr = 4 if ops.k.shape[4] > 256 else 2  # of an iteration; see `half_mainloop`
     for n in range(iterations_of(prog)):
         head, row = head_and_row(prog, n)
         for i in gl.static_range(TILES):
+            item = TILES // PER_ITEM * n + i // PER_ITEM
             if i % PER_ITEM == 0:
-                item = TILES // PER_ITEM * n + i // PER_ITEM
                 full = acquire(ops.queries, item, PER_ITEM * (Q.block_type.nbytes + Stats.block_type.nbytes))
-            slot, column = (TILES * n + i) & (SLOTS - 1), 256 if TILES == 4 and i // 2 == PART else 0
-            at = (2 * batch_head_of(prog, head) + i % 2) * padded(prog.n_queries)
-            copy_to_shared(
-                DOut if i % 2 else Q, [batch, head, row, column], full, ops.queries.slots.index(slot)
-            )
-            copy_to_shared(Stats, [at + row], full, ops.stats.index(slot))
+            slot = PER_ITEM * stage_of(ops.queries, item) + i % PER_ITEM
+            at = [batch, head, row, 256 if TILES == 4 and i // 2 == PART else 0]
+            copy_to_shared(DOut if i % 2 else Q, at, full, ops.queries.slots.index(slot))
+            stats_row = (2 * batch_head_of(prog, head) + i % 2) * padded(prog.n_queries)
+            copy_to_shared(Stats, [stats_row + row], full, ops.stats.index(slot))
 
 
 @gluon.jit
-def _compute_narrow(
-    prog: Program,
-    ops: Operands,
-    out: Handover,
-    sums: Gradients,
-    mod: ScoreMod,
-    DIM: gl.constexpr,
-    VALUE_DIM: gl.constexpr,
-    WG: gl.constexpr,
-) -> None:
-    mbarrier.wait(ops.loaded.index(0), 0)
-    dk, dv = narrow_mainloop(prog, ops, out, mod, WG)
-    _write(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
-    _write(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
-
-
-@gluon.jit
-def _compute_wide(
+def _compute(
     shared: gl.tuple, DIM: gl.constexpr, VALUE_DIM: gl.constexpr, PART: gl.constexpr, WG: gl.constexpr
 ) -> None:
     prog, ops, exchange, sums, mod = shared
     mbarrier.wait(ops.loaded.index(0), 0)
-    if ops.k.shape[4] > 256:
+    if ops.k.shape[4] <= 128:
+        dk, dv = narrow_mainloop(prog, ops, exchange, mod, WG)
+        _write(sums.dk, dk * prog.scale, prog, 64 * WG, 0, DIM)
+        _write(sums.dv, dv, prog, 64 * WG, 0, VALUE_DIM)
+    elif ops.k.shape[4] > 256:
         dk, dv = half_mainloop(prog, ops, exchange, mod, sums.dq, DIM, PART, WG)
         _write(sums.dk, dk * prog.scale, prog, 0, 256 * PART + 128 * WG, DIM)
         _write(sums.dv, dv, prog, 0, 256 * PART + 128 * WG, VALUE_DIM)

@@ -17,14 +17,8 @@ from ringflash.kernels.common.score_mod import (
     weights,
 )
 from ringflash.kernels.common.tile_ranges import TileRange, WorkTile, load_spans, padded, within
-from ringflash.kernels.hopper.pipeline import (
-    Pipeline,
-    column_numbers,
-    in_spans,
-    matrix,
-    row_numbers,
-    unhoistable_zero,
-)
+from ringflash.kernels.hopper.fragments import column_numbers, in_spans, row_numbers
+from ringflash.kernels.hopper.pipeline import Pipeline, matrix, unhoistable_zero
 
 
 class Program(NamedTuple):
@@ -36,7 +30,9 @@ class Program(NamedTuple):
     heads: gl.tensor
     kv_heads: gl.tensor
     heads_per_program: gl.tensor
+    per_head: gl.tensor  # 2 ** 40 / heads_per_program, rounded up. A division would stall the loop.
     scale: gl.tensor
+    is_reversed: Any  # whether it begins at its last queries
     turns: Any  # None unless deterministic
 
 
@@ -48,6 +44,7 @@ class Operands(NamedTuple):
     loaded: gl.shared_memory_descriptor  # the mbarrier for k and v
     queries: Pipeline
     stats: gl.shared_memory_descriptor
+    dq: Any  # A `Pipeline` of staged halves. Or one without slots, whose item n is the turn of iteration n.
 
 
 class Weights(NamedTuple):
@@ -64,37 +61,19 @@ def iterations_of(prog: Program) -> gl.tensor:
 
 @gluon.jit
 def _place(prog: Program, n: gl.tensor) -> gl.tensor:
-    """Programs that take turns begin at the last queries, which those of earlier keys then reach first."""
-    return n if prog.turns is None else iterations_of(prog) - 1 - n
+    return iterations_of(prog) - 1 - n if prog.is_reversed else n
 
 
 @gluon.jit
 def head_and_row(prog: Program, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The query head and the first query of iteration n."""
-    tile = (_place(prog, n).to(gl.uint32) // prog.heads_per_program.to(gl.uint32)).to(gl.int32)
-    nth_head = _place(prog, n).to(gl.uint32) % prog.heads_per_program.to(gl.uint32)
-    return prog.work.head + nth_head.to(gl.int32), prog.q_range.start + tile * 64
+    tile = (_place(prog, n).to(gl.uint32) * prog.per_head >> 40).to(gl.int32)
+    return prog.work.head + _place(prog, n) - tile * prog.heads_per_program, prog.q_range.start + tile * 64
 
 
 @gluon.jit
 def batch_head_of(prog: Program, head: gl.tensor) -> gl.tensor:
     return prog.work.batch * prog.heads + head
-
-
-@gluon.jit
-def turn_of(prog: Program, n: gl.tensor) -> gl.tensor:
-    """A pointer to the first key of the program that may add to iteration n's tile of dQ."""
-    head, row = head_and_row(prog, n)
-    return prog.turns + 1 + (batch_head_of(prog, head) * padded(prog.n_queries) + row) // 64
-
-
-@gluon.jit
-def wait_turn(prog: Program, n: gl.tensor) -> None:
-    if prog.turns is not None:  # The keys before these are seen by the queries below `shared_below`.
-        shared_below = gl.load(prog.spans + prog.n_keys + prog.work.first - 1, prog.work.first > 0, 0)
-        turn = gl.where(head_and_row(prog, n)[1] < shared_below, prog.work.first, 0)
-        while gl.load(turn_of(prog, n), volatile=True) != turn:
-            pass
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ Up to 256, one launch sums dV, and the other dK and dQ. That computes the scores
 program instead of 128, one launch would add twice as much to dQ, and the L2 cache would bound it.
 Above 256, each launch sums one half of the columns of all three.
 
-An item of `queries` takes one slot. No shared memory is left for dQ, so it is added from registers.
+An item of `queries` takes one slot.
 """
 
 from typing import Any
@@ -18,30 +18,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ringflash.kernels.common.score_mod import ScoreMod, dropped
+from ringflash.kernels.hopper.backward_dq import add_dq
 from ringflash.kernels.hopper.backward_scores import (
     Operands,
     Program,
     ds_of,
     half_of,
-    head_and_row,
     iterations_of,
     resident,
-    turn_of,
-    wait_turn,
     weights_of,
 )
+from ringflash.kernels.hopper.fragments import left_operand, settled, start_matmul, zeros
 from ringflash.kernels.hopper.pipeline import (
-    add_rows,
     barrier_sync,
-    left_operand,
     matrix,
     release,
-    settled,
     stage_of,
-    start_matmul,
     unhoistable_zero,
     wait_full,
-    zeros,
 )
 
 BOTH_WARPGROUPS = gl.constexpr(8)  # a named barrier
@@ -81,7 +75,7 @@ def dk_mainloop(
         q, lse = _receive(ops, 2 * n, 256)
         s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
         if n > 0:
-            _add_dq(prog, total, n - 1, late_dq, 128 + 64 * WG, DIM)
+            add_dq(prog, ops, total, n - 1, late_dq, 128 + 64 * WG, DIM)
         dout, delta = _receive(ops, 2 * n + 1, ops.v.shape[4])
         dp = start_matmul(resident(ops.v, n).slice(64 * WG, 64), dout.permute((1, 0)))
         ds = ds_of(mod, weights_of(prog, mod, n, s, lse, 64 * WG, 0, 64, 1), dp, delta, 0).to(q.dtype)
@@ -89,7 +83,7 @@ def dk_mainloop(
         dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
         release(ops.queries, 2 * n + 1)
 
-        _end_iteration(prog, n - 1, 128, WG)
+        barrier_sync(BOTH_WARPGROUPS)  # Both have read the dS before.
         whole_ds, k = exchange.index(unhoistable_zero(n)), resident(ops.k, n + 1)
         whole_ds.slice(64 * WG, 64).store(ds)
         fence_async_shared()
@@ -98,11 +92,9 @@ def dk_mainloop(
         dk, ds_operand = warpgroup_mma_wait(1, deps=[dk_sum, ds_operand])
         release(ops.queries, 2 * n)
         rest = start_matmul(whole_ds.permute((1, 0)), k.slice(128 + 64 * WG, 64, dim=1))
-        wait_turn(prog, n)
-        _add_dq(prog, total, n, warpgroup_mma_wait(1, deps=[dq]), 64 * WG, DIM)
+        add_dq(prog, ops, total, n, warpgroup_mma_wait(1, deps=[dq]), 64 * WG, DIM, False)
         late_dq = settled(warpgroup_mma_wait(0, deps=[rest]))
-    _add_dq(prog, total, iterations_of(prog) - 1, late_dq, 128 + 64 * WG, DIM)
-    _end_iteration(prog, iterations_of(prog) - 1, 128, WG)
+    add_dq(prog, ops, total, iterations_of(prog) - 1, late_dq, 128 + 64 * WG, DIM)
     return dk
 
 
@@ -137,7 +129,7 @@ def half_mainloop(
         w = weights_of(prog, mod, n, s, lse, 0, 32 * WG, 32, 1)
         ds = ds_of(mod, w, dp, delta, 32 * WG)
 
-        _end_iteration(prog, n - 1, 64, WG)
+        barrier_sync(BOTH_WARPGROUPS)  # Both have read the P and dS before.
         whole_p, whole_ds = exchange.index(unhoistable_zero(n)), exchange.index(unhoistable_zero(n) + 1)
         half_of(whole_p, WG).store(dropped(w.p, mod, w.query, w.key).to(q.dtype))
         half_of(whole_ds, WG).store(ds.to(q.dtype))
@@ -149,9 +141,7 @@ def half_mainloop(
         dk, dv = warpgroup_mma_wait(1, deps=[dk_sum, dv_sum])
         release(ops.queries, 4 * n + 2)
         release(ops.queries, 4 * n + 3)
-        wait_turn(prog, n)
-        _add_dq(prog, total, n, warpgroup_mma_wait(0, deps=[dq]), 256 * HALF + 128 * WG, DIM)
-    _end_iteration(prog, iterations_of(prog) - 1, 64, WG)
+        add_dq(prog, ops, total, n, warpgroup_mma_wait(0, deps=[dq]), 256 * HALF + 128 * WG, DIM)
     return dk, dv
 
 
@@ -169,20 +159,3 @@ def _receive(
 def _columns(x: gl.shared_memory_descriptor, WG: gl.constexpr) -> gl.shared_memory_descriptor:
     """A warpgroup's 32 rows of `x`, transposed."""
     return x.slice(32 * WG, 32).permute((1, 0))
-
-
-@gluon.jit
-def _add_dq(
-    prog: Program, total: gl.tensor, n: gl.tensor, dq: gl.tensor, COLUMN: gl.constexpr, DIM: gl.constexpr
-) -> None:
-    head, row = head_and_row(prog, n)
-    total += ((prog.work.batch.to(gl.int64) * prog.n_queries + row) * prog.heads + head) * DIM
-    add_rows(total + COLUMN, dq, prog.n_queries - row, prog.heads * DIM, DIM - COLUMN)
-
-
-@gluon.jit
-def _end_iteration(prog: Program, n: gl.tensor, KEYS: gl.constexpr, WG: gl.constexpr) -> None:
-    """Wait until both warpgroups have added iteration n's dQ, and so have read its dS. Pass its turn on."""
-    barrier_sync(BOTH_WARPGROUPS)
-    if prog.turns is not None and WG == 0:
-        gl.atomic_xchg(turn_of(prog, n), prog.work.first + KEYS, n >= 0, sem="release")

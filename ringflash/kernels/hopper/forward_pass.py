@@ -18,7 +18,8 @@ from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import ScoreMod
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
-from ringflash.kernels.hopper.forward_mainloop import Pipelines, consume, first_key
+from ringflash.kernels.hopper.forward_mainloop import consume
+from ringflash.kernels.hopper.forward_softmax import Pipelines, first_key
 from ringflash.kernels.hopper.forward_state import Outputs
 from ringflash.kernels.hopper.forward_tasks import (
     Attempt,
@@ -51,10 +52,8 @@ def forward(
     q, k, v, scales = queries.q, keys.k, keys.v, None
     (_, n_queries, heads, _), (_, n_keys, kv_heads, _) = q.shape, k.shape
     (state, result), is_final = state_and_result(queries, before, after), isinstance(after, Result)
-    all_tiles, value_dim = (
-        before is None or (is_final and not queries.early),
-        after[0 if is_final else 2].shape[3],
-    )
+    all_tiles = before is None or (is_final and not queries.early)
+    value_dim = after[0 if is_final else 2].shape[3]
     widest = max(q.shape[3] - params.fp8 * fp8.TAIL.value, value_dim)
     block_n = 64 if widest > 128 else 128
     if params.fp8:
@@ -115,7 +114,7 @@ def forward_kernel(
 ) -> None:
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
     MAY_FREEZE: gl.constexpr = V.dtype == gl.bfloat16 and mod.slopes is None  # ALiBi's scores may keep rising
-    STAGES: gl.constexpr = 2 if K.block_type.nbytes <= 32768 else 1
+    STAGES: gl.constexpr = 3 if scales is not None else 2 if K.block_type.nbytes <= 32768 else 1
     Q_SLOTS: gl.constexpr = 4 if Q.block_type.nbytes <= 16384 else 2
     ALIGN: gl.constexpr = 2 if scales is None else BLOCK_N
     call = Call(by_query, mask_rows, n_queries, n_keys, heads, group, has_state)

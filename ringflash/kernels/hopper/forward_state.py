@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ringflash.kernels.common.score_mod import LOWEST, finalize
 from ringflash.kernels.hopper.forward_tasks import Call, Task
-from ringflash.kernels.hopper.pipeline import by_row, in_sixteen_bytes, row_numbers, zeros
+from ringflash.kernels.hopper.fragments import by_row, in_sixteen_bytes, row_numbers, zeros
 
 
 class Outputs(NamedTuple):

@@ -9,7 +9,7 @@ from ringflash.kernels.common.tile_ranges import TileRange, finishes, spans_of, 
 from ringflash.kernels.hopper.pipeline import Pipeline, mark_full, new_pipeline, wait_empty
 from ringflash.kernels.hopper.schedule import MOST_TASKS, Schedule, task_of
 
-_FIELDS = gl.constexpr(8)
+_FIELDS, _STRIDE = gl.constexpr(9), gl.constexpr(12)  # A task starts at a multiple of 16 bytes.
 
 
 class Call(NamedTuple):
@@ -41,6 +41,7 @@ class Task(NamedTuple):
     first: gl.tensor
     is_last: gl.tensor  # whether to store the result, and not the state
     kv_range: TileRange
+    freezable: gl.tensor  # the tiles that come after every query has met its last key
 
 
 class Attempt(NamedTuple):
@@ -54,7 +55,7 @@ class Attempt(NamedTuple):
 @gluon.jit
 def new_task_list() -> Pipeline:
     """It keeps every task. Its one stage lets the producer ask for the next, shortly before it is needed."""
-    shape: gl.constexpr = [(MOST_TASKS + 1) * _FIELDS, 1]
+    shape: gl.constexpr = [(MOST_TASKS + 1) * _STRIDE, 1]
     return new_pipeline(
         gl.allocate_shared_memory(gl.int32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, 1, 1
     )
@@ -63,7 +64,7 @@ def new_task_list() -> Pipeline:
 @gluon.jit
 def _field(tasks: Pipeline, nth: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
     return gl.sum(
-        tasks.slots.index(nth * _FIELDS + FIELD).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0
+        tasks.slots.index(nth * _STRIDE + FIELD).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0
     )
 
 
@@ -73,7 +74,12 @@ def read_task(tasks: Pipeline, nth: gl.tensor) -> Task:
         _field(tasks, nth, 4), _field(tasks, nth, 5), _field(tasks, nth, 6), _field(tasks, nth, 7)
     )
     return Task(
-        _field(tasks, nth, 0), _field(tasks, nth, 1), _field(tasks, nth, 2), _field(tasks, nth, 3), kv_range
+        _field(tasks, nth, 0),
+        _field(tasks, nth, 1),
+        _field(tasks, nth, 2),
+        _field(tasks, nth, 3),
+        kv_range,
+        _field(tasks, nth, 8),
     )
 
 
@@ -89,7 +95,7 @@ def schedule_tasks(
             fields = _take(call, queue, nth, BLOCK_N, ALIGN)
             for i in gl.static_range(_FIELDS):
                 value = gl.full([1], fields[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-                tasks.slots.index(nth * _FIELDS + i).store(value)
+                tasks.slots.index(nth * _STRIDE + i).store(value)
         more = read_task(tasks, nth).kv_range.count > 0
         mark_full(tasks, attempt.first_task + nth)
         nth += 1
@@ -106,4 +112,5 @@ def _take(call: Call, queue: Queue, nth: gl.tensor, BLOCK_N: gl.constexpr, ALIGN
     spans = spans_of(call.by_query, call.mask_rows, batch, call.n_queries)
     start, count, full_from, full_to = tile_range_of(spans, call.n_queries, first, 128, BLOCK_N, ALIGN)
     is_last = finishes(queue.last_blocks, queue.block, queue.is_final, first).to(gl.int32)
-    return batch, head, first, is_last, start, gl.maximum(count, 1) * exists, full_from, full_to * exists
+    freezable = gl.maximum(gl.load(spans + call.n_queries + first) - start - 1, 0) // BLOCK_N * exists
+    return batch, head, first, is_last, start, gl.maximum(count, 1) * exists, full_from, full_to, freezable

@@ -6,11 +6,20 @@ from torch import Tensor
 from ringflash.kernels.common.target import interpreting
 from ringflash.kernels.portable.backward_pass import backward, writes_key_gradients
 from ringflash.kernels.portable.forward_pass import forward
-from ringflash.kernels.portable.rowwise import rounded, row_stats
+from ringflash.kernels.portable.rowwise import new_query_sums, rounded, row_stats
 
 NAME = "portable"
 
-__all__ = ["NAME", "backward", "forward", "refusal", "rounded", "row_stats", "writes_key_gradients"]
+__all__ = [
+    "NAME",
+    "backward",
+    "forward",
+    "new_query_sums",
+    "refusal",
+    "rounded",
+    "row_stats",
+    "writes_key_gradients",
+]
 
 
 def refusal(q: Tensor, v: Tensor) -> str | None:

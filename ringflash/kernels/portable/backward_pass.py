@@ -40,9 +40,10 @@ from ringflash.kernels.portable.tiles import (
     tiles_for,
     width,
 )
+from ringflash.masks.spec import BlockMask
 
 
-def writes_key_gradients(q: Tensor, k: Tensor, params: AttentionParams) -> bool:
+def writes_key_gradients(q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
     return False
 
 

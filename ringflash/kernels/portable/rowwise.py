@@ -1,4 +1,4 @@
-"""Backward's preprocessing (LSE and delta) and postprocessing (rounding). `hopper` uses them too."""
+"""Backward's preprocessing (LSE and delta) and postprocessing (rounding). `hopper` uses the first too."""
 
 import torch
 import triton
@@ -61,9 +61,13 @@ def row_stats_kernel(
 _launch_row_stats = Launcher(row_stats_kernel, enable_fp_fusion=True)
 
 
-def rounded(total: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    """total * factor in `dtype`. PyTorch does not vectorise a multiplication that changes the dtype."""
-    out, count = torch.empty_like(total, dtype=dtype), total.numel()
+def new_query_sums(q: Tensor) -> Tensor:
+    return q.new_zeros(q.shape, dtype=torch.float32)
+
+
+def rounded(total: Tensor, factor: float, q: Tensor) -> Tensor:
+    """PyTorch does not vectorise a multiplication that changes the dtype."""
+    out, count = torch.empty_like(total, dtype=q.dtype), total.numel()
     _launch_rounding(-(-count // _ROUNDED_AT_ONCE), total, out, factor, count, _ROUNDED_AT_ONCE)
     return out
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ringflash.kernels import hopper
 from ringflash.kernels.common import launcher
-from ringflash.kernels.hopper import backward_pass, forward_pass, pipeline
+from ringflash.kernels.hopper import backward_pass, forward_pass, pipeline, query_sums
 from ringflash.kernels.portable import rowwise
 from tests.kernels import offline
 from tests.reference import DEVICE
@@ -106,7 +106,7 @@ def test_new_lengths_leave_nothing_behind(monkeypatch):
         forward_pass._launch,
         backward_pass._launch,
         rowwise._launch_row_stats,
-        rowwise._launch_rounding,
+        query_sums._launch,
     ):
         for name, value in vars(launcher.Launcher(Idle())).items():
             monkeypatch.setattr(launch, name, value)
