@@ -146,7 +146,6 @@ def backward_kernel(
     # From the last queries on, a document's programs read the same tiles at once, and turns come in order.
     # But for a pair of narrow heads, starting at the diagonal is 2% faster.
     IS_REVERSED: gl.constexpr = turns is not None or sums.dk.dtype.element_ty != gl.float32 or not IS_NARROW
-    per_head = (1 << 40) // heads_per_program.to(gl.uint64) + 1
     prog = Program(
         work,
         q_range,
@@ -156,7 +155,6 @@ def backward_kernel(
         heads,
         heads // group,
         heads_per_program,
-        per_head,
         scale,
         gl.constexpr(IS_REVERSED),
         turns,

@@ -30,7 +30,6 @@ class Program(NamedTuple):
     heads: gl.tensor
     kv_heads: gl.tensor
     heads_per_program: gl.tensor
-    per_head: gl.tensor  # 2 ** 40 / heads_per_program, rounded up. A division would stall the loop.
     scale: gl.tensor
     is_reversed: Any  # whether it begins at its last queries
     turns: Any  # None unless deterministic
@@ -67,7 +66,7 @@ def _place(prog: Program, n: gl.tensor) -> gl.tensor:
 @gluon.jit
 def head_and_row(prog: Program, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The query head and the first query of iteration n."""
-    tile = (_place(prog, n).to(gl.uint32) * prog.per_head >> 40).to(gl.int32)
+    tile = (_place(prog, n).to(gl.uint32) // prog.heads_per_program.to(gl.uint32)).to(gl.int32)
     return prog.work.head + _place(prog, n) - tile * prog.heads_per_program, prog.q_range.start + tile * 64
 
 
@@ -98,14 +97,14 @@ def weights_of(
     head, first = head_and_row(prog, n)
     first, rows, batch_head = gl.multiple_of(first + ROW, 32), column_numbers(ROWS), batch_head_of(prog, head)
     query = query_info(mod, first + rows[None, :], batch_head * padded(prog.n_queries))
-    keys = prog.work.first + KEY + row_numbers(ROWS)[:, None]
+    keys = (prog.work.first + KEY + unhoistable_zero(n)) | row_numbers(ROWS)[:, None]
     key, slope = key_info(mod, keys), slope_of(mod, batch_head)
     m = lse.slice(ROW, ROWS).load(rows.type.layout)
     x, cap_slope = logits(warpgroup_mma_wait(LATER_MATMULS, deps=[s]), mod, slope, query, key, True)
     p = weights(x, mod, m[None, :])
     heads = prog.heads_per_program
     if not within(_place(prog, n), prog.q_range.full_from * heads, prog.q_range.full_to * heads):
-        lo, hi = load_spans(prog.spans, prog.n_keys, keys + unhoistable_zero(n))
+        lo, hi = load_spans(prog.spans, prog.n_keys, keys)
         p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
     return Weights(p, cap_slope, query, key)
 
