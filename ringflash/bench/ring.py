@@ -46,14 +46,18 @@ class Options(ReportOptions):
     """Slow the ring's transfers to this many GB/s, to see how much of them compute hides."""
     rounds: int = 3
     """How many times the entrants take turns."""
+    seconds: float | None = None
+    """With `one_of`, the least length of a turn. Default: 0.3."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("head_parallel", "one_of", "link_speed", "rounds"):
+        for name in ("head_parallel", "one_of", "link_speed", "rounds", "seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
         if self.one_of and (self.link_speed or self.one_of % self.head_parallel):
             raise ValueError("--one-of takes no --link-speed, and --head-parallel must divide it.")
+        if self.seconds and not self.one_of:
+            raise ValueError("--seconds needs --one-of. On a real ring, a turn is one call.")
         for case in map(Case.parse, self.cases):
             if refused := case.switches & {"alibi", "dropout", "fp8"}:
                 raise ValueError(
@@ -117,7 +121,7 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
             kernels.backward(attend, inputs, dout),
         )
         runs["backward"][name]()
-    forward, backward = (race(runs[direction], options.rounds, 0.3) for direction in runs)
+    forward, backward = (race(runs[direction], options.rounds, options.seconds or 0.3) for direction in runs)
     for name, (*_, share) in entrants.items():
         yield from kernels.rates(case, name, forward[name] * share, backward[name] * share)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ringflash import ops, timing
-from ringflash.checks import flag, real_number, whole_number
+from ringflash.checks import flag, instance_of, real_number, whole_number
 from ringflash.monitor import flops, gpu, metrics, model_shape, peers
 from ringflash.monitor.background import repeating
 from ringflash.monitor.generation import Stopwatch
@@ -164,8 +164,7 @@ class Monitor:
 
 
 def _check(ring: Ring, watchdog: float, folder: object, **need_a_folder: object) -> None:
-    if not isinstance(ring, Ring):
-        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    instance_of("ring", ring, Ring)
     if real_number("watchdog", watchdog) < 0:
         raise ValueError(f"watchdog must be at least 0, not {watchdog}.")
     for name, value in need_a_folder.items():

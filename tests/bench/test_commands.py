@@ -85,7 +85,7 @@ def test_ring_times_real_ranks_and_one_rank_of_many(tmp_path):
     case = ["ring", "--cases", f"600,documents,{SMALL}", "--rounds", "1"]
     found = figures(tmp_path, *case, "--link-speed", "1", size=2)
     assert entrants(found) == {"ring", "compute alone", "all-gather", "transfers alone"}
-    found = figures(tmp_path, *case, "--one-of", "4", "--head-parallel", "2", size=1)
+    found = figures(tmp_path, *case, "--one-of", "4", "--head-parallel", "2", "--seconds", "0.01", size=1)
     assert entrants(found) == {"busiest of 4", "one device"}
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from ringflash.checks import flag
+from ringflash.checks import flag, instance_of
 from ringflash.integrations.hf import families, internals
 from ringflash.integrations.hf.generation import cuda_graph, generate
 from ringflash.integrations.hf.modules import (
@@ -125,8 +125,8 @@ def _check_options(
 
 
 def _check_ring(ring: Ring | None, strategy: str) -> None:
-    if not isinstance(ring, Ring | None):
-        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if ring is not None:
+        instance_of("ring", ring, Ring)
     if strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}.")
 

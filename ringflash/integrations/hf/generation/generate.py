@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ringflash.checks import instance_of
 from ringflash.distributed.consistency import check_agreement
 from ringflash.distributed.signatures import signature_of
 from ringflash.integrations.hf import internals
@@ -35,8 +36,8 @@ def generate(model: PreTrainedModel, stock: Callable[..., Any], *args: Any, **kw
     ring, cache = kwargs.pop("ring", None), internals.cache_in(kwargs)
     if ring is None and isinstance(cache, RingCache):
         ring = cache.ring
-    if not isinstance(ring, Ring | None):
-        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if ring is not None:
+        instance_of("ring", ring, Ring)
     with splitting(model, None):  # The ring of `enable` is for training.
         if ring is None or ring.size == 1:
             return stock(*args, **kwargs)

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from ringflash.checks import instance_of
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.modules import transformer_in
 from ringflash.ring import Ring
@@ -72,8 +73,8 @@ def check_prediction(trainer: Trainer, whole_batches: bool) -> None:
 
 def checked_ring(trainer: Trainer, ring: Ring | None) -> Ring:
     """`ring` or, by default, that of the DeepSpeed config's "ringflash" section, or else all ranks."""
-    if not isinstance(ring, Ring | None):
-        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    if ring is not None:
+        instance_of("ring", ring, Ring)
     if trainer.is_deepspeed_enabled:
         ring = _ring_under_deepspeed(trainer, ring)
     ring, args = Ring() if ring is None else ring, trainer.args

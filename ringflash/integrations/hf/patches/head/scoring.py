@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from ringflash.checks import flag, real_number
+from ringflash.checks import flag, instance_of, real_number
 from ringflash.integrations.hf.modules import transformer_in
 from ringflash.integrations.hf.patches import backbone, other_kernels
 from ringflash.integrations.hf.patches.head import forward
@@ -44,8 +44,7 @@ def log_probs(
     """
     if not forward.is_installed(transformer_in(model)):
         raise ValueError("hf.log_probs needs an enabled model. Call hf.enable(model) first.")
-    if not isinstance(ring, Ring):
-        raise TypeError(f"ring must be a ringflash.Ring, not {type(ring).__name__}.")
+    instance_of("ring", ring, Ring)
     if not real_number("temperature", temperature) > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}.")
     inputs, request = _inputs(batch), forward.ScoreRequest(temperature, flag("entropy", entropy))
