@@ -29,6 +29,13 @@ attend = partial(ringflash.attention, return_lse=True, backend="hopper")
 ROWS = [[700, 3, 130, 0, 500, 41], [90, 1200]]
 
 
+def assert_heads_match(results, q, k, v, dout, seen):
+    """A quarter of the heads at a time, since the reference takes much memory."""
+    for n in range(4):
+        some = {name: x.chunk(4, 1 if name == "lse" else 2)[n] for name, x in results.items()}
+        assert_matches(some, *(x.chunk(4, 2)[n] for x in (q, k, v, dout)), seen)
+
+
 def spanned(table):
     """Each tile's length, from the table that the kernels read."""
     return torch.stack([x[:, 1, -1] - x[:, 0, 0] for x in table.split(128, 2)], 1).long()
@@ -61,13 +68,13 @@ def test_distant_tiles_are_not_mixed():
 def test_programs_with_many_tasks_match(documents, dims, deterministic):
     tensors = inputs(1400, batch=2, heads=(48, 12), dims=dims)
     results = differentiate(attend, *tensors, causal=True, documents=documents, deterministic=deterministic)
-    assert_matches(results, *tensors, visible(1400, causal=True, documents=documents))
+    assert_heads_match(results, *tensors, visible(1400, causal=True, documents=documents))
 
 
 @on_hopper
 def test_a_launch_with_more_tasks_than_its_first_programs_take_does_them_all():
     tensors = inputs(200, batch=64, heads=(64, 16), dims=(128, 128))
-    assert_matches(differentiate(attend, *tensors, causal=True), *tensors, visible(200, causal=True))
+    assert_heads_match(differentiate(attend, *tensors, causal=True), *tensors, visible(200, causal=True))
 
 
 @on_hopper
@@ -92,7 +99,7 @@ def test_dk_and_dv_that_one_program_writes_match_and_are_zero_for_padding(dims):
         poison = [torch.full_like(x, torch.nan) for x in 4 * tensors]
         del poison  # The allocator hands this memory out next.
         results = differentiate(attend, *tensors, causal=True, documents=documents)
-        assert_matches(results, *tensors, visible(200, causal=True, documents=documents))
+        assert_heads_match(results, *tensors, visible(200, causal=True, documents=documents))
 
 
 @on_hopper
@@ -116,7 +123,7 @@ def test_rows_that_overflow_in_some_of_a_programs_tasks_are_repeated_once(dim):
     for first, stop in ((1100, 1200), (600, 1100), (0, 600)):  # The second is merged in place.
         mask = part.block(None, torch.arange(first, stop), DEVICE)
         accumulator.add_block(k[:, first:stop], v[:, first:stop], [mask], None, last=not first)
-    assert_matches(accumulator.result()._asdict(), q, k, v, dout, visible(1200))
+    assert_heads_match(accumulator.result()._asdict(), q, k, v, dout, visible(1200))
 
 
 @on_hopper
