@@ -29,7 +29,7 @@ def ragged_calls():
         "dropout": 0.3,
         "deterministic": True,
     }
-    kinds = [((64, 64), {}), ((128, 128), every_option), ((96, 96), {}), ((192, 128), {}), ((256, 256), {})]
+    kinds = [((64, 64), {}), ((128, 128), every_option), ((96, 96), {}), ((192, 128), {}), ((328, 512), {})]
     calls = [(dims, {**options, "backend": backend}) for dims, options in kinds for backend in BACKENDS[1:]]
     for dims, options in calls + [((128, 128), {"precision": "fp8"})] * HOPPER:
         for queries, keys, mask in SHAPES:
