@@ -21,6 +21,7 @@ class TileOrder(NamedTuple):
     busy: int  # how many of `tiles` are
     mean_length: float  # of those
     busiest_key: int  # the first key of the longest tile. Backward starts there.
+    slides: bool  # whether most tiles start at another key than the one before, as under a window
 
 
 def spanned_keys(lo: Tensor, hi: Tensor, keys: Tensor | int) -> Tensor:
@@ -42,4 +43,7 @@ def tile_order(spanned: Tensor) -> TileOrder:
     busy = int(is_busy.sum()) * len(lengths)
     mean_length = int(lengths.sum()) / max(busy, 1)
     busiest_key = int(start.flat[tiles[0]]) if busy else 0
-    return TileOrder(torch.from_numpy(tiles), torch.from_numpy(is_busy), busy, mean_length, busiest_key)
+    slides = bool(2 * np.count_nonzero(start[:, 1:] - start[:, :-1]) > busy)
+    return TileOrder(
+        torch.from_numpy(tiles), torch.from_numpy(is_busy), busy, mean_length, busiest_key, slides
+    )

@@ -59,8 +59,9 @@ def count_memory(
     return Memory(peak, max(buffer_bytes, default=0), _nccl(machines, job), pinned)
 
 
-def ring_buffer_bytes(shape: AttentionShape, head_parallel: int, rows: int) -> int:
-    return rows * buffers.bytes_per_row(row_numbers(shape, head_parallel), 2)
+def ring_buffer_bytes(shape: AttentionShape, job: Job, rows: int) -> int:
+    has_one_peer = job.ring_size == 2 * job.head_parallel
+    return rows * buffers.bytes_per_row(row_numbers(shape, job.head_parallel), 2, has_one_peer)
 
 
 def row_numbers(shape: AttentionShape, head_parallel: int) -> int:

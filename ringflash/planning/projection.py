@@ -82,7 +82,7 @@ def _attention(shape: AttentionShape, machines: Machines, job: Job, partition: P
         seconds,
         simulation.work.repeat_interleave(split) * (forward + backward),
         sent.repeat_interleave(split) + traded,
-        ring_buffer_bytes(shape, split, rows_in_any_packing if job.packed else simulation.buffer_rows),
+        ring_buffer_bytes(shape, job, rows_in_any_packing if job.packed else simulation.buffer_rows),
     )
 
 

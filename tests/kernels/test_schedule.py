@@ -55,6 +55,15 @@ def test_the_host_orders_tiles_by_the_lengths_that_the_kernels_find(documents, w
     assert not any(in_order) or order.busiest_key == mask.by_query[:, 0, ::128].flatten()[order.tiles[0]]
 
 
+@pytest.mark.parametrize(
+    ("window", "documents", "slides"),
+    [(None, None, False), (500, None, True), (None, ((900, 1500, 1600),), False)],
+)
+def test_a_window_slides_and_long_documents_do_not(window, documents, slides):
+    [part] = MaskSpec(True, window, documents).parts(4000, 4000)
+    assert part.block(None, 4000, torch.device("cpu")).order.slides is slides
+
+
 def test_distant_tiles_are_not_mixed():
     lengths = torch.arange(600) % 256 + torch.arange(600) // 256 % 2
     tiles = tile_order(torch.stack([0 * lengths, lengths])[:, None]).tiles.tolist()

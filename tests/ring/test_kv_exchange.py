@@ -44,7 +44,9 @@ class SlowLink(Communicator):
 class Kernels:
     """They read the block, and write its gradients."""
 
-    row_stats, rounded = staticmethod(eager.row_stats), staticmethod(eager.rounded)
+    row_stats, new_query_sums, rounded = map(
+        staticmethod, (eager.row_stats, eager.new_query_sums, eager.rounded)
+    )
 
     def __init__(self):
         self.written = []

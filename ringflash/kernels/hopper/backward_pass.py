@@ -4,6 +4,8 @@ A producer warp loads tiles of 64 queries by TMA, and two warpgroups (`WG` 0 and
 loops of `backward_narrow` and `backward_wide`. `backward_dq` adds each tile's dQ to global memory.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -50,14 +52,18 @@ from ringflash.kernels.hopper.query_sums import sums_descriptor
 from ringflash.masks.spec import BlockMask
 
 _ENOUGH_PROGRAMS = 5  # for each multiprocessor, so that the last ones leave little of the GPU idle
-_LONGEST_IN_CACHE = 4096  # Beyond this span, more than two heads at a time miss the L2 cache.
 
 
 def writes_key_gradients(q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
-    """It can if one program takes all the query heads of its keys."""
+    """It can if one program takes all the query heads of its keys.
+
+    Over long spans, more than two heads at a time miss the L2 cache. That comes sooner under a window, where
+    neighbouring programs never read the same queries at once.
+    """
     batch, n_keys, kv_heads, dim = k.shape
     is_enough = batch * kv_heads * n_keys >= _ENOUGH_PROGRAMS * current_target().processors * 128
-    pays = mask.order.mean_length <= _LONGEST_IN_CACHE or q.shape[2] == 2 * kv_heads or dim > 128
+    longest = 1024 if mask.order.slides else 4096 if dim <= 128 else math.inf
+    pays = mask.order.mean_length <= longest or q.shape[2] == 2 * kv_heads
     return (is_enough and pays) or params.deterministic or q.shape[2] == kv_heads
 
 

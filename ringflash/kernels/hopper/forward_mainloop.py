@@ -55,7 +55,7 @@ class Accumulators(NamedTuple):
     l: gl.tensor  # (64, 4): the share of each of a row's threads
     top: gl.tensor  # the same for the bits of the largest weight under a frozen maximum
     o: gl.tensor
-    p: gl.tensor  # the weights that are not yet in `o`, packed
+    p: gl.tensor  # the weights that are not yet in `o`; see `_carried`
 
 
 @gluon.jit
@@ -70,7 +70,7 @@ def consume(
     call, pipes, outputs, mod, scales, overflowed, attempt = shared
     BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
     WIDTH: gl.constexpr = pipes.v.slots.shape[4]
-    none, no_weights = thread_sums(zeros(BLOCK_N)), packed(zeros(BLOCK_N), pipes.v.slots.dtype)
+    none, no_weights = thread_sums(zeros(BLOCK_N)), _carried(zeros(BLOCK_N), pipes, mod)
     acc = Accumulators(row_sums(none, BLOCK_N), none, none.to(gl.int32), zeros(WIDTH), no_weights)
     nth, n, more = 0, attempt.first_tile, True
     if WG == 1:
@@ -94,7 +94,7 @@ def consume(
         wait_full(pipes.k, n + 1, n + 1 < loop.end)
         o = warpgroup_mma_wait(0, deps=[pv])
         release(pipes.v, n - 1, nth > 0)
-        p = packed(p, pipes.v.slots.dtype)
+        p = _carried(p, pipes, mod)
         if nth > 0:
             flags = overflowed.slice(64 * WG, 64)
             _finish(call, pipes, outputs, acc, o, flags, attempt, nth - 1, MAY_FREEZE, VALUE_DIM, WG)
@@ -140,10 +140,21 @@ def _mainloop(
         wait_full(pipes.k, n + 1, n + 1 < loop.end)
         o = warpgroup_mma_wait(0, deps=[pv])
         release(pipes.v, n - 1)
-        p = packed(w, pipes.v.slots.dtype)
+        p = _carried(w, pipes, mod)
         if MODE == TRACK_MAX:
             o *= by_row(decay, o)
     return Accumulators(m, l, top, o, p)
+
+
+@gluon.jit
+def _carried(p: gl.tensor, pipes: Pipelines, mod: ScoreMod) -> gl.tensor:
+    """Weights for the next iteration. Packed, they leave enough registers that nothing spills between tasks.
+
+    Where the softmax takes longer than the matmuls, it is faster to round them later, while Q @ K.T runs.
+    """
+    if pipes.v.slots.shape[4] > 64 and mod.threshold is None:
+        p = packed(p, pipes.v.slots.dtype)
+    return p
 
 
 @gluon.jit
@@ -157,7 +168,7 @@ def _start_matmuls(
     WG: gl.constexpr,
 ) -> Any:
     v = tile(pipes.v, n - 1)
-    last_p = left_operand(unpacked(p, v), v)
+    last_p = left_operand(p if p.dtype.is_fp32() else unpacked(p, v), v)
     _wait_turn(pipes, WG)
     s = start_matmul(q, tile(pipes.k, n).permute((1, 0)))
     wait_full(pipes.v, n - 1, has_v)

@@ -11,13 +11,14 @@ def kv_head_copies(heads: int, kv_heads: int, head_parallel: int) -> int:
     return heads_per_kv_head // math.gcd(heads_per_kv_head, heads // head_parallel)
 
 
-def bytes_per_row(numbers: int, itemsize: int) -> int:
+def bytes_per_row(numbers: int, itemsize: int, has_one_peer: bool = False) -> int:
     """The buffers' bytes in backward for each row of a step, if a row's keys and values hold `numbers`.
 
     Keys and values have the rank's own rows side by side, a send buffer, and a double buffer for blocks.
-    Their fp32 gradients have a double buffer for blocks, and a receive buffer.
+    Their fp32 gradients have a double buffer for blocks, and a receive buffer. A rank with one peer gets one
+    block, in order, and so never needs a double buffer's second half.
     """
-    return numbers * (4 * itemsize + 3 * 4)
+    return numbers * (2 * itemsize + 4 + (itemsize + 4) * (1 if has_one_peer else 2))
 
 
 def most_rows(numbers: int, itemsize: int) -> int:

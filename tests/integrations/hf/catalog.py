@@ -6,6 +6,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ringflash.integrations.hf import shrinking
+from tests.integrations.hf.models import without_fla
 from tests.reference import DEVICE
 
 TYPES = sorted(
@@ -80,7 +81,8 @@ def config_of(kind, **changes):
 
 
 def build(kind, **changes):
-    return shrinking.random_model(config_of(kind, **changes)).to(DEVICE).train()
+    with without_fla():
+        return shrinking.random_model(config_of(kind, **changes)).to(DEVICE).train()
 
 
 # Types that the sweep cannot build, so `enable` calls them untested.

@@ -1,6 +1,8 @@
 """Tiny models of every family, batches for them, and what stock Transformers computes."""
 
 import copy
+import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -86,11 +88,20 @@ def config_of(family="llama", **changes):
     return transformers.AutoConfig.for_model(family, **settings)
 
 
+@contextmanager
+def without_fla():
+    """A stock hybrid binds fla's kernels as it is imported. They round float32 to TF32."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "fla", None)
+        yield
+
+
 def build(family="llama", device=DEVICE, kind="ForCausalLM", **changes):
     """A stock model on eager attention, in training mode, the same in every process."""
     torch.manual_seed(0)
     auto = getattr(transformers, f"AutoModel{kind}")
-    model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
+    with without_fla():
+        model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # A long memory, so that a lost state shows.

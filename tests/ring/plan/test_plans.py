@@ -77,7 +77,8 @@ def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_so_many_byt
 class Idle:
     """Kernels that do nothing."""
 
-    row_stats, rounded, forward, backward = eager.row_stats, eager.rounded, *[lambda *_: None] * 2
+    row_stats, new_query_sums, rounded = eager.row_stats, eager.new_query_sums, eager.rounded
+    forward, backward = [lambda *_: None] * 2
 
 
 def test_the_buffers_really_stay_within_their_bytes(monkeypatch):
