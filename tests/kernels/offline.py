@@ -118,7 +118,7 @@ def main_loops(kernel):
 
 
 def describe(kernel, loops):
-    found = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+    found = {"triton": triton.__version__, "kernel": kernel.name, "shared": kernel.metadata.shared}
     found["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
     if "cubin" in kernel.asm:
         found["spilled"] = int(re.search(r"STACK:(\d+)", disassemble(kernel, "-res-usage")).group(1))
