@@ -1,7 +1,6 @@
 """Evidence that a model is exact when it is sharded: from its outputs, and from its gradients."""
 
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,8 +42,7 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0), device="cpu")
     documents = ids.tensor_split([tokens // 4])
     positions = torch.cat([torch.arange(len(document), device="cpu") for document in documents])
-    is_hybrid = bool(mixers(decoder_of(core)))
-    strategy = "zigzag" if is_hybrid else "striped"
+    strategy = "zigzag" if mixers(decoder_of(core)) else "striped"
     shard = shard_uncounted(ring, {"input_ids": ids, "position_ids": positions}, strategy=strategy)
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
     with evaluating(model), splitting(model, None):
@@ -55,7 +53,7 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
         if core.can_generate():
             errors["loss"] = _loss_error(model, shard, whole)
     worst = max(errors, key=lambda name: float(errors[name].nan_to_num(math.inf)))
-    if not (error := float(errors[worst])) <= (tolerance := _tolerance(sharded, is_hybrid)):
+    if not (error := float(errors[worst])) <= (tolerance := _tolerance(sharded)):
         raise ValueError(
             f"{type(core).__name__} is not exact over {ring.size} rank(s): against eager attention, the "
             f"error in its {worst} is {error:.2g}, and rounding explains {tolerance:.2g}. "
@@ -118,10 +116,9 @@ def _one_by_one(model: nn.Module, documents: tuple[Tensor, ...], device: torch.d
     return torch.cat([row[: len(document)] for row, document in zip(outputs, documents, strict=True)])
 
 
-def _tolerance(outputs: Tensor, is_hybrid: bool) -> float:
-    """A stock hybrid runs fla's kernels if it can, and they multiply in TF32 whatever torch's setting."""
-    has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or (is_hybrid and "fla" in sys.modules)
-    if outputs.dtype == torch.float32 and outputs.is_cuda and has_tf32:
+def _tolerance(outputs: Tensor) -> float:
+    rounds_products = outputs.dtype == torch.float32 and outputs.is_cuda
+    if rounds_products and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return TOLERANCES[torch.float16]
     return TOLERANCES[outputs.dtype]
 
