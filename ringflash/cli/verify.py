@@ -1,8 +1,5 @@
 """`ringflash verify`: whether a model's loss and gradients on a ring are stock Transformers'."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,8 +43,7 @@ class Options:
 def main(options: Options) -> None:
     transformers.logging.disable_progress_bar()
     ring = Ring()
-    with _without_recurrent_kernels():
-        model, weights = _model(options, ring)
+    model, weights = _model(options, ring)
     name = f"{type(model).__name__} ({weights})"
     settings = {"strategy": "zigzag", "tiled_loss": options.tiled_loss, "allow_untested": True}
     try:
@@ -64,18 +60,6 @@ def main(options: Options) -> None:
         print(f"{name} is exact on {ring.size} rank(s): {found}.")
         if not families.is_tested(model):
             print("To train it, pass allow_untested=True to hf.enable.")
-
-
-@contextmanager
-def _without_recurrent_kernels() -> Iterator[None]:
-    """A model's code picks these up as it is imported. They round float32, and so make a poor reference."""
-    hidden = [name for name in ("fla", "mamba_ssm", "causal_conv1d") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]
 
 
 def _model(options: Options, ring: Ring) -> tuple[Any, str]:

@@ -39,6 +39,13 @@ def has_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in vars(module)
 
 
+def plain_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The PyTorch function under the wrapper that calls another package's kernel in its place."""
+    if isinstance(function, nn.Module):  # The package `kernels` makes a module of the wrapper.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
 def is_ligers(function: Callable[..., Any]) -> bool:
     return function.__module__.startswith("liger_kernel.")
 

@@ -16,7 +16,7 @@ from ringflash.integrations.hf import internals, samples
 from ringflash.integrations.hf.enabling import enable
 from ringflash.integrations.hf.mixers import mixers
 from ringflash.integrations.hf.modules import decoder_of, evaluating, transformer_in, without_balancing
-from ringflash.integrations.hf.patches import attention
+from ringflash.integrations.hf.patches import attention, recurrent
 from ringflash.integrations.hf.patches.backbone import splitting
 from ringflash.ring import Ring
 from ringflash.ring.batch.sharding import shard_uncounted
@@ -47,7 +47,7 @@ def verify(model: nn.Module, ring: Ring, *, tokens: int = 256) -> float:
     inputs = {name: shard[name] for name in ("input_ids", "position_ids", "layout")}
     with evaluating(model), splitting(model, None):
         sharded = shard["layout"].restore(model(**inputs, **without_balancing(model))[0])[0]
-        with _eager(core):
+        with _eager(core), recurrent.without_kernels(core):
             whole = _one_by_one(model, documents, ring.device)
         errors = {"outputs": ((sharded.float() - whole).norm(dim=-1) / _norm(whole, dim=-1)).mean()}
         if core.can_generate():
@@ -69,7 +69,8 @@ def gradient_errors(model: PreTrainedModel, ring: Ring, tokens: int, **options: 
     document in a row of its own. The ring then gets the same documents packed into one row.
     """
     batch = samples.padded_documents(model, tokens)
-    expected = _step(model, batch | {"use_cache": False}) if ring.rank == 0 else {}
+    with recurrent.without_kernels(model):
+        expected = _step(model, batch | {"use_cache": False}) if ring.rank == 0 else {}
     found = _step(enable(model, ring=ring, **options), samples.packed(model, batch))
     if ring.size > 1:
         total = torch.cat([x.flatten() for x in found.values()])

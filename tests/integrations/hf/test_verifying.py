@@ -1,8 +1,12 @@
+import functools
+import inspect
+
 import pytest
 import torch
 
 import ringflash
 from ringflash.integrations import hf
+from ringflash.integrations.hf import verifying
 from ringflash.integrations.hf.patches.head import model_head
 from tests import ranks
 from tests.integrations.hf import models
@@ -26,6 +30,25 @@ def test_verify_accepts_an_exact_model_and_leaves_it_as_it_was(family):
 
 def test_verify_allows_for_rounding():
     assert 0 < ranks.run(2, verified, "llama", dtype=torch.bfloat16)[0][0] < 0.05
+
+
+@pytest.mark.parametrize("as_module", [False, True], ids=["fla", "fla and kernels"])
+def test_a_hybrids_reference_does_without_kernels_that_round(monkeypatch, as_module):
+    model = build("qwen3_5_text")
+    name, code = "torch_chunk_gated_delta_rule", inspect.getmodule(model)
+    plain = getattr(code, name)
+
+    @functools.wraps(plain, assigned=())
+    def func(q, *args, **kwargs):
+        return plain(q.bfloat16().float(), *args, **kwargs)
+
+    class Func(torch.nn.Module):
+        def forward(self, *args, **kwargs):
+            return func(*args, **kwargs)
+
+    monkeypatch.setattr(code, name, Func() if as_module else func)
+    assert max(verifying.gradient_errors(model, ringflash.Ring(), 48).values()) < 1e-4
+    assert hf.verify(model, ringflash.Ring(), tokens=64) < 1e-5
 
 
 def refusal_of_verify(dtype):

@@ -7,6 +7,7 @@ in the mask, the one argument that reaches every mixer, also when a checkpoint r
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +35,7 @@ class _MixerMask:
 
 _in_decoder: ContextVar[_MixerMask | None] = ContextVar("in_decoder", default=None)
 _in_mixer: ContextVar[tuple[Options, Counter[str]] | None] = ContextVar("in_mixer", default=None)
+_in_reference: ContextVar[bool] = ContextVar("in_reference", default=False)
 
 
 def install(decoder: PreTrainedModel, backend: str | None) -> None:
@@ -42,6 +44,13 @@ def install(decoder: PreTrainedModel, backend: str | None) -> None:
         override(decoder, "forward", partial(_decoder_forward, "eager" if backend == "eager" else None))
     for mixer in found:
         override(mixer, "forward", _mixer_forward)
+
+
+def without_kernels(model: nn.Module) -> AbstractContextManager[None]:
+    """Keep stock mixers from fla's and Mamba's kernels, which round float32 and so make a poor reference."""
+    for mixer in mixers(model):
+        _intercept_functions(mixer)
+    return setting(_in_reference, True)
 
 
 def _decoder_forward(
@@ -90,8 +99,7 @@ def _mixer_forward(mixer: nn.Module, stock: Forward, *args: Any, **kwargs: Any) 
         return stock(*args, **kwargs)
     if internals.has_hub_kernel(mixer):  # A kernel for the whole layer calls none of the functions.
         stock = partial(type(mixer).forward, mixer)
-    for name in FUNCTIONS:
-        intercept(globals_of(mixer), name, partial(_dispatch, name))
+    _intercept_functions(mixer)
     calls: Counter[str] = Counter()
     with setting(_in_mixer, (mask.options, calls)):
         result = stock(*args, **kwargs)
@@ -113,9 +121,14 @@ def _refuse_lost_documents(mixer: nn.Module) -> None:
         )
 
 
+def _intercept_functions(mixer: nn.Module) -> None:
+    for name in FUNCTIONS:
+        intercept(globals_of(mixer), name, partial(_dispatch, name))
+
+
 def _dispatch(name: str, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     if (inside := _in_mixer.get()) is None:
-        return stock(*args, **kwargs)
+        return (internals.plain_function(stock) if _in_reference.get() else stock)(*args, **kwargs)
     options, calls = inside
     calls[name] += 1
     return FUNCTIONS[name](options, *args, **kwargs)
