@@ -162,7 +162,6 @@ def _backward_pass(
         with timing.timed(timing.BACKWARD, (call, attention, backend)):
             q, k, v = call[:3]
             dq, dk, dv, dsinks = attention.backward(q, k, v, Result(out, lse), dout, dlse, params, backend)
-            dk, dv = dk.to(dtype=k.dtype), dv.to(dtype=v.dtype)
     return [dq, dk, dv] if dsinks is None else [dq, dk, dv, dsinks]
 
 

@@ -81,11 +81,19 @@ class Early(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Contiguous fp32 sums, but see `Backend.writes_key_gradients`. `dq` still lacks the factor `scale`."""
+    """fp32 sums, but see `Backend.writes_key_gradients`. `dq` still lacks the factor `scale`.
+
+    Each is contiguous, except in a ring: there a head's dk and dv lie side by side in one contiguous tensor.
+    """
 
     dq: Tensor
     dk: Tensor
     dv: Tensor
+
+    @property
+    def joint_width(self) -> int:
+        """The last size of that tensor, or 0 if there is none."""
+        return 0 if self.dk.is_contiguous() else self.dk.shape[3] + self.dv.shape[3]
 
 
 class Backend(Protocol):
@@ -138,7 +146,7 @@ class Backend(Protocol):
 
 
 class InputGradients(NamedTuple):
-    """Contiguous. `dq` has the inputs' dtype, `dk` and `dv` may still be fp32, and `dsinks` is fp32."""
+    """Contiguous, and in the inputs' dtype, except that `dsinks` is fp32."""
 
     dq: Tensor
     dk: Tensor

@@ -1,7 +1,8 @@
 """The buffers and messages that bring KV blocks to the ranks that see them, and take their gradients home.
 
-Keys and values are (batch, tokens, heads, width), both of one dtype. In a message, tokens come first, so that
-each peer's tokens are contiguous. The buffers do not grow with the ring.
+Keys and values are (batch, tokens, heads, width), both of one dtype. In a message, tokens come first, and a
+head's key and value lie side by side, so that each peer gets one contiguous message. So do their gradients.
+The buffers do not grow with the ring.
 
 Every step of a pass reuses the same buffers. Memory that NCCL has touched returns to torch's allocator only
 once the transfer has run, so a host that is many steps ahead of its GPU must not allocate any in each step.
@@ -27,12 +28,8 @@ class P2PBatch(NamedTuple):
     sends: Messages = ()
     receives: Messages = ()
 
-    def joined(self, *others: "P2PBatch") -> "P2PBatch":
-        sends, receives = [*self.sends], [*self.receives]
-        for other in others:
-            sends += other.sends
-            receives += other.receives
-        return P2PBatch(sends, receives)
+    def joined(self, other: "P2PBatch") -> "P2PBatch":
+        return P2PBatch([*self.sends, *other.sends], [*self.receives, *other.receives])
 
 
 class DoubleBuffer:
@@ -58,10 +55,7 @@ class DoubleBuffer:
 
 
 class KVPrefetcher:
-    """Lists the transfers that bring each step's block. The loop starts them.
-
-    A head's key and value travel side by side, so that each peer gets one message.
-    """
+    """Lists the transfers that bring each step's block. The loop starts them."""
 
     _received: Tensor  # where the latest transfers put their block
 
@@ -88,8 +82,7 @@ class KVPrefetcher:
         if not self._plan.is_remote(number):
             return self._own
         rows = self._blocks.to_read(self._received, self._plan.steps[number].order)
-        k, v = rows.transpose(0, 1).split_with_sizes(self._widths, 3)
-        return k, v
+        return _split(rows.transpose(0, 1), self._widths)
 
     def _rows_for(self, peer_slice: PeerSlice) -> Tensor:
         if isinstance(peer_slice.in_shard, slice):
@@ -109,31 +102,32 @@ class KVPrefetcher:
 
 
 class GradReducer:
-    """Sends each block's fp32 dK or dV to its owners during the next step, and adds those that come home.
+    """Sends each block's fp32 dK and dV to its owners during the next step, and adds those that come home.
 
     Attributes:
-        total: the gradient of this rank's own keys or values.
+        totals: the gradients of this rank's own keys and values.
     """
 
     _unsent: Tensor  # the latest block's gradient
     _received: Messages  # of the latest transfers
 
-    def __init__(self, plan: RingPlan, own: Tensor) -> None:
-        batch, _, heads, width = own.shape
-        self.total = own.new_zeros(own.shape, dtype=torch.float32)
-        self._plan, self._total_rows = plan, self.total.transpose(0, 1)
+    def __init__(self, plan: RingPlan, own: KVBlock) -> None:
+        (batch, tokens, heads, key_width), value_width = own[0].shape, own[1].shape[3]
+        self._plan, self._widths, width = plan, (key_width, value_width), key_width + value_width
+        total = own[0].new_zeros(batch, tokens, heads, width, dtype=torch.float32)
+        self.totals, self._total_rows = _split(total, self._widths), total.transpose(0, 1)
         # Gradients travel the other way, so they send what the keys received.
-        self._blocks = DoubleBuffer(self.total, (plan.most_received, batch, heads, width))
-        self._receive_buffer = self.total.new_empty(plan.most_sent, batch, heads, width)
+        self._blocks = DoubleBuffer(total, (plan.most_received, batch, heads, width))
+        self._receive_buffer = total.new_empty(plan.most_sent, batch, heads, width)
 
-    def buffer(self, number: int) -> Tensor:
-        """Where the kernel is to add this step's gradient. Ask for the previous step's transfers first."""
+    def buffers(self, number: int) -> KVBlock:
+        """Where the kernel is to add this step's gradients. Ask for the previous step's transfers first."""
         if not self._plan.is_remote(number):
-            return self.total
+            return self.totals
         memory = self._blocks.to_write(len(self._plan.steps[number].positions)).zero_()
         rows, batch, heads, width = memory.shape
         self._unsent = memory.view(batch, rows, heads, width)
-        return self._unsent
+        return _split(self._unsent, self._widths)
 
     def transfers_home(self, number: int) -> P2PBatch:
         """The transfers that take this step's gradient home: those that brought its block, reversed."""
@@ -153,6 +147,11 @@ class GradReducer:
                 self._total_rows[peer_slice.in_shard].add_(gradient)
             else:
                 self._total_rows.index_add_(0, peer_slice.in_shard, gradient)
+
+
+def _split(side_by_side: Tensor, widths: tuple[int, int]) -> KVBlock:
+    k, v = side_by_side.split_with_sizes(widths, 3)
+    return k, v
 
 
 def _messages(buffer: Tensor, peer_slices: Sequence[PeerSlice]) -> Messages:

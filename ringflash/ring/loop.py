@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ringflash.distributed.consistency import in_same_call
@@ -49,24 +50,26 @@ class RingAttention(NamedTuple):
         dlse: Tensor | None,
         params: AttentionParams,
         backend: Backend,
+        kv_dtype: torch.dtype | None = None,  # of dk and dv, for a caller that goes on adding to them
     ) -> InputGradients:
         """Fetch the same blocks again. dQ stays here; each block's dK and dV go home during the next step."""
         plan = self.plan
         q, k, v = plan.live.zero_padding(q, k, v)
         dout = zero_padding(dout, plan.live.queries)
-        kv, dk, dv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, k), GradReducer(plan, v)
+        kv, dkv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, (k, v))
         accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
         with in_same_call(self.comm, q.device, "begin step 0 of the backward pass", self.signature):
             for n, step in enumerate(plan.backward_steps):
                 block, transfers = kv.block(n), kv.transfers_for(n + 1)
-                transfers = transfers.joined(dk.transfers_home(n - 1), dv.transfers_home(n - 1))
+                transfers = transfers.joined(dkv.transfers_home(n - 1))
                 with self._overlap(transfers, f"finish step {n} of the backward pass"):
-                    accumulator.add_block(*block, step.masks, step.positions, dk.buffer(n), dv.buffer(n))
-                dk.add_received(n - 1)
-                dv.add_received(n - 1)
-        del kv  # before dq is rounded, which lowers the peak memory
+                    accumulator.add_block(*block, step.masks, step.positions, *dkv.buffers(n))
+                dkv.add_received(n - 1)
+        del kv  # Freeing each buffer before the next rounding lowers the peak memory.
+        dk, dv = (x.to(dtype=kv_dtype or k.dtype, copy=True) for x in dkv.totals)
+        del dkv
         dq, dsinks = accumulator.result()
-        return InputGradients(dq, dk.total, dv.total, dsinks)
+        return InputGradients(dq, dk, dv, dsinks)
 
     def pair_count(self, q: Tensor) -> int:
         return int(self.plan.pairs.expand(len(q)).sum()) * q.shape[2]

@@ -55,12 +55,12 @@ class UlyssesAttention:
         q, k, v, dout, stats = self._seq_to_heads("backward", q, *self._repeated(q, k, v), dout, stats)
         lse, dlse = map(_heads_first, stats.split(1, 3))
         result, params = Result(dout.new_zeros(dout.shape), lse), self._for_own_heads(params, q.shape[2])
-        dq, dk, dv, dsinks = self._ring.backward(q, k, v, result, dout, dlse, params, backend)
-        if kv_head_copies(heads, kv_heads, self._size) == 1:
-            dq, dk, dv = self._heads_to_seq("backward", dq, dk.to(k.dtype), dv.to(v.dtype))
-        else:  # The copies are summed before they are rounded.
-            dq, *copies = self._heads_to_seq("backward", dq, dk, dv)
-            dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in copies)
+        is_repeated = kv_head_copies(heads, kv_heads, self._size) > 1
+        kv_dtype = torch.float32 if is_repeated else None  # Copies are summed before they are rounded.
+        dq, dk, dv, dsinks = self._ring.backward(q, k, v, result, dout, dlse, params, backend, kv_dtype)
+        dq, dk, dv = self._heads_to_seq("backward", dq, dk, dv)
+        if is_repeated:
+            dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3).to(k.dtype) for x in (dk, dv))
         if dsinks is not None:
             dsinks = pad(dsinks, (params.first_head, heads - params.first_head - len(dsinks)))
         return InputGradients(dq, dk, dv, dsinks)

@@ -31,8 +31,5 @@ def test_hopper_compiles_for_every_kind_of_call(triton):
         loop for x in kernels if (x["case"], x["kernel"]) == ("128", "backward_kernel") for loop in x["loops"]
     ]
     assert len(loops) >= 2
-    if kernels[0]["triton"].startswith(
-        ("3.6.", "3.7.")
-    ):  # Later ones reload a few addresses in each iteration.
-        assert all(", 0 spilling" in loop for loop in loops), loops
+    assert all(", 0 spilling" in loop for loop in loops), loops
     assert_fit("decode", "sm_90", "128/fp8/paged", triton=triton)

@@ -56,8 +56,8 @@ class Kernels:
 
     def backward(self, queries, keys, params, dout, stats, sums):
         self.forward(queries, keys)
+        assert sums.joint_width == sums.dk.stride(1) == 5 and sums.dv.data_ptr() == sums.dk.data_ptr() + 3 * 4
         for x in (sums.dk, sums.dv):
-            assert x.is_contiguous()
             self.written.append(x.add_(torch.rand_like(x)))
 
 
@@ -86,13 +86,16 @@ def test_no_buffer_is_used_while_it_is_in_transit(batch):
 def test_one_documents_gradients_are_sent_from_where_the_kernel_wrote_them():
     _, link, kernels = both_passes(8, 3)
     gradients = [x for _, x in link.sent if x.dtype == torch.float32]
-    assert len(gradients) == 2 * 7 and storages(gradients) <= storages(kernels.written)
+    assert len(gradients) == 7 and storages(gradients) <= storages(kernels.written)
 
 
-def test_keys_and_values_share_one_message_for_each_peer_and_pass():
+@pytest.mark.parametrize(
+    ("dtype", "passes"), [(torch.bfloat16, 2), (torch.float32, 1)], ids=["kv", "gradients"]
+)
+def test_keys_and_values_share_one_message_for_each_peer_and_pass(dtype, passes):
     _, link, _ = both_passes(8, 3, PACKING)
-    peers = [peer for peer, x in link.sent if x.dtype == torch.bfloat16]
-    assert [peers.count(peer) for peer in range(8)] == [2, 2, 2, 0, 2, 2, 2, 2]
+    peers = [peer for peer, x in link.sent if x.dtype == dtype]
+    assert [peers.count(peer) for peer in range(8)] == [passes * (peer != 3) for peer in range(8)]
 
 
 def test_a_larger_ring_sends_and_receives_in_no_more_allocations():

@@ -23,7 +23,7 @@ from ringflash.kernels.hopper.backward_scores import (
     resident,
     weights_of,
 )
-from ringflash.kernels.hopper.fragments import left_operand, settled, start_matmul, zeros
+from ringflash.kernels.hopper.fragments import left_operand, start_matmul, zeros
 from ringflash.kernels.hopper.pipeline import (
     Pipeline,
     barrier_arrive,
@@ -42,12 +42,12 @@ PINGPONG = gl.constexpr(10)  # named barriers 10 and 11: whose turn it is to com
 def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: ScoreMod, WG: gl.constexpr) -> Any:
     """dQ needs both warpgroups' dS, so it is computed one iteration late.
 
-    Then neither waits for the other, and one's matmuls overlap the other's softmax. dQ is staged another
-    iteration later, while K @ Q.T runs.
+    Then neither waits for the other, and one's matmuls overlap the other's softmax. dQ is staged while dK's
+    matmul runs.
     """
     WIDTH: gl.constexpr = ops.k.shape[4]
     TAKE_TURNS: gl.constexpr = ops.queries.slots.shape[4] == 64  # 10% faster at 64, and slower at 128
-    dk, dv, dq = zeros(WIDTH), zeros(ops.v.shape[4]), zeros(WIDTH // 2)
+    dk, dv = zeros(WIDTH), zeros(ops.v.shape[4])
     if TAKE_TURNS and WG == 1:
         barrier_arrive(PINGPONG)
     for n in range(iterations_of(prog)):
@@ -56,7 +56,6 @@ def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: Score
         dout = matrix(ops.queries.slots.index(slot + 1)).slice(0, dv.shape[1], dim=1)
         wait_full(ops.queries, n)
         s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
-        stage_dq(ops, dq, n - 2, WG)
         if TAKE_TURNS:
             barrier_sync(PINGPONG + WG)
         dp = start_matmul(resident(ops.v, n).slice(64 * WG, 64), dout.permute((1, 0)))
@@ -70,9 +69,10 @@ def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: Score
         exchange.slots.index(n & 1).slice(64 * WG, 64).store(ds)
         dq_sum = _start_dq(ops, exchange, n - 1, WG)
         dk_sum = warpgroup_mma(ds_operand, q, dk, is_async=True)
-        dv, dk, dq, p, ds_operand = warpgroup_mma_wait(0, deps=[dv_sum, dk_sum, dq_sum, p, ds_operand])
-        dq = settled(dq)
-        commit_dq(ops, n - 2, WG)
+        dv, dq, p = warpgroup_mma_wait(1, deps=[dv_sum, dq_sum, p])
+        stage_dq(ops, dq, n - 1, WG)
+        dk, ds_operand = warpgroup_mma_wait(0, deps=[dk_sum, ds_operand])
+        commit_dq(ops, n - 1, WG)
         mark_full(exchange, n)  # This shares dQ's fence, which takes hundreds of cycles.
         release(ops.queries, n)
     if TAKE_TURNS and WG == 0:
@@ -80,8 +80,6 @@ def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: Score
     last = iterations_of(prog) - 1
     wait_full(exchange, last)
     dq_sum = _start_dq(ops, exchange, last, WG)
-    stage_dq(ops, dq, last - 1, WG)
-    commit_dq(ops, last - 1, WG)
     stage_dq(ops, warpgroup_mma_wait(0, deps=[dq_sum]), last, WG)
     commit_dq(ops, last, WG)
     return dk, dv

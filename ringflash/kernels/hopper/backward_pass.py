@@ -102,6 +102,7 @@ def backward(
             turns,
             dim,
             value_dim,
+            sums.joint_width,
             part,
         )
 
@@ -129,6 +130,7 @@ def backward_kernel(
     turns: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
+    JOINT_WIDTH: gl.constexpr,
     PART: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = K.block_type.shape[2]
@@ -163,6 +165,7 @@ def backward_kernel(
         heads_per_program,
         scale,
         gl.constexpr(IS_REVERSED),
+        gl.constexpr(JOINT_WIDTH),
         turns,
     )
     # No barrier may go unused: Triton would reuse its memory without invalidating it.
@@ -250,9 +253,12 @@ def _write(
     total: gl.tensor, x: gl.tensor, prog: Program, ROW: gl.constexpr, COLUMN: gl.constexpr, DIM: gl.constexpr
 ) -> None:
     """`x` is this program's tile of dK or dV, from (ROW, COLUMN) on. To fp32 it is added."""
-    first = prog.work.first + ROW
-    total += ((prog.work.batch.to(gl.int64) * prog.n_keys + first) * prog.kv_heads + prog.work.kv_head) * DIM
+    WIDTH: gl.constexpr = prog.joint_width if prog.joint_width else DIM
+    first, stride = prog.work.first + ROW, prog.kv_heads * WIDTH
+    total += (
+        (prog.work.batch.to(gl.int64) * prog.n_keys + first) * stride + prog.work.kv_head * WIDTH + COLUMN
+    )
     if total.dtype.element_ty == gl.float32:
-        add_rows(total + COLUMN, x, prog.n_keys - first, prog.kv_heads * DIM, DIM - COLUMN)
+        add_rows(total, x, prog.n_keys - first, stride, DIM - COLUMN)
     else:
-        store_rows(total + COLUMN, x, prog.n_keys - first, prog.kv_heads * DIM, DIM - COLUMN)
+        store_rows(total, x, prog.n_keys - first, stride, DIM - COLUMN)

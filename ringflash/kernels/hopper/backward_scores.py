@@ -32,6 +32,7 @@ class Program(NamedTuple):
     heads_per_program: gl.tensor
     scale: gl.tensor
     is_reversed: Any  # whether it begins at its last queries
+    joint_width: Any  # see `Gradients`
     turns: Any  # None unless deterministic
 
 
@@ -97,14 +98,14 @@ def weights_of(
     head, first = head_and_row(prog, n)
     first, rows, batch_head = gl.multiple_of(first + ROW, 32), column_numbers(ROWS), batch_head_of(prog, head)
     query = query_info(mod, first + rows[None, :], batch_head * padded(prog.n_queries))
-    keys = prog.work.first + KEY + row_numbers(ROWS)[:, None]
+    keys = (prog.work.first + KEY + unhoistable_zero(n)) | row_numbers(ROWS)[:, None]
     key, slope = key_info(mod, keys), slope_of(mod, batch_head)
     m = lse.slice(ROW, ROWS).load(rows.type.layout)
     x, cap_slope = logits(warpgroup_mma_wait(LATER_MATMULS, deps=[s]), mod, slope, query, key, True)
     p = weights(x, mod, m[None, :])
     heads = prog.heads_per_program
     if not within(_place(prog, n), prog.q_range.full_from * heads, prog.q_range.full_to * heads):
-        lo, hi = load_spans(prog.spans, prog.n_keys, keys + unhoistable_zero(n))
+        lo, hi = load_spans(prog.spans, prog.n_keys, keys)
         p = gl.where(in_spans(lo - first, hi - first, ROWS), p, 0.0)
     return Weights(p, cap_slope, query, key)
 

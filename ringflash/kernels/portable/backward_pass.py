@@ -73,6 +73,7 @@ def backward(
             grid.heads_per_wave,
             DIM=dim,
             VALUE_DIM=value_dim,
+            JOINT_WIDTH=sums.joint_width,
             **tiles.options("dkdv"),
         )
 
@@ -177,6 +178,7 @@ def dkdv_kernel(
     heads_per_wave: tl.tensor,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    JOINT_WIDTH: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
@@ -216,8 +218,8 @@ def dkdv_kernel(
                 dv = matmul(dropped(p, mod, query, key), dout, dv)
                 dk = matmul(score_gradient(p, dp, delta, cap_slope, mod, query, key), q, dk)
     if DK is not None:  # Otherwise the compiler drops all that only dk needs.
-        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, DIM)
+        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, DIM, JOINT_WIDTH)
         tl.atomic_add(DK + at, dk * scale, exists, sem="relaxed")
     if DV is not None:
-        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, VALUE_DIM)
+        at, exists = dense_tile(batch, kv_head, columns, n_keys, heads // group, VALUE_DIM, JOINT_WIDTH)
         tl.atomic_add(DV + at, dv, exists, sem="relaxed")

@@ -154,11 +154,12 @@ def dense_tile(
     tokens: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
+    JOINT_WIDTH: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets into a contiguous (batch, tokens, heads, DIM) tensor, and which of them are in bounds."""
+    """Offsets into a contiguous (batch, tokens, heads, JOINT_WIDTH or DIM), and which are in bounds."""
     dims = tl.arange(0, width(DIM))[None, :]
     rows = (batch.to(tl.int64) * tokens + token[:, None]) * heads + head
-    return rows * DIM + dims, (token[:, None] < tokens) & (dims < DIM)
+    return rows * (JOINT_WIDTH if JOINT_WIDTH else DIM) + dims, (token[:, None] < tokens) & (dims < DIM)
 
 
 @triton.jit
