@@ -13,6 +13,8 @@ BACKENDS = ["eager", "portable", *["hopper"] * HOPPER]
 HALF = torch.bfloat16 if GPU else torch.float16  # Triton's interpreter cannot compute in bfloat16
 BLOCK = 128  # rows that are judged together
 
+torch.backends.cudnn.allow_tf32 = False  # By default a vision tower's convolution rounds float32.
+
 
 def inputs(queries, keys=None, *, batch=1, heads=(4, 2), dims=(64, 64), dtype=HALF, seed=0, device=DEVICE):
     """Random q, k, v and dout: the same on every rank and device."""

@@ -32,6 +32,7 @@ def has_balancing_loss(kind):
 
 
 MIXTURES = [kind for kind in catalog.TYPES if kind in model_types.EXACT and has_balancing_loss(kind)]
+BROKEN_IN_5_17 = {"dbrx", "minimax_m3_vl", *(kind for kind in MIXTURES if kind.startswith("granitemoe"))}
 
 
 def compare(kind):
@@ -53,6 +54,8 @@ def compare(kind):
     "kind", [pytest.param(x, marks=() if x in ("jetmoe", "mixtral") else pytest.mark.slow) for x in MIXTURES]
 )
 def test_shards_and_whole_batches_have_stocks_balancing_loss(kind):
+    if transformers.__version__.startswith("5.17.") and kind in BROKEN_IN_5_17:
+        pytest.skip(f"this version of Transformers has no working balancing loss for {kind}")
     ranks.run(2, compare, kind)
 
 
