@@ -156,7 +156,7 @@ def recipe(folder, **changes):
 
 def start(*arguments, folder=None, torchrun=(), **environment):
     """`ringflash ARGUMENTS`, with both of its outputs in one pipe."""
-    launcher = ["-m", "torch.distributed.run", *torchrun] if torchrun else []
+    launcher = ["-m", "tests.training.torchrun", *torchrun] if torchrun else []
     return subprocess.Popen(
         [sys.executable, *launcher, "-m", "ringflash", *map(str, arguments)],
         cwd=folder,
@@ -170,6 +170,8 @@ def start(*arguments, folder=None, torchrun=(), **environment):
 def output_of(job, status=0):
     try:
         output = job.communicate(timeout=280)[0]
+    except subprocess.TimeoutExpired as late:
+        pytest.fail(f"It has not ended. So far it wrote:\n{(late.output or b'').decode(errors='replace')}")
     finally:
         job.kill()
     assert job.returncode == status, output

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -124,8 +125,12 @@ def test_two_nodes_carry_on_from_the_last_checkpoint_after_a_rank_is_killed(tmp_
         start(*command, torchrun=place, NCCL_HOSTID=host, NCCL_NVLS_ENABLE="0", **variables) for host in "ab"
     ]
     wait_for(lambda: steps_logged(tmp_path) >= 5, nodes[0])
-    psutil.Process(nodes[1].pid).children()[0].kill()
-    assert "Resuming from" in "".join(map(output_of, nodes))
+    agents = [psutil.Process(node.pid) for node in nodes]
+    servers = {x.laddr.ip for agent in agents for x in agent.net_connections() if x.status == "LISTEN"}
+    agents[1].children()[0].kill()
+    with ThreadPoolExecutor() as threads:  # A node whose pipe is full would hold up the other.
+        assert "Resuming from" in "".join(threads.map(output_of, nodes))
+    assert servers == {"127.0.0.1"}
     assert column(rows(tmp_path / "run")) == pytest.approx(unbroken, rel=1e-3)
 
 
