@@ -56,6 +56,7 @@ def figures(options: Options, ring: Ring) -> Iterator[Figure]:
         ids = models.random_tokens(model, 1, tokens)
         return _peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), ring.device) / 2**20
 
+    step(ring, 16 * ring.size)  # The first step also allocates what stays, such as cuBLAS's workspaces.
     for tokens in options.tokens:
         case, share = f"{tokens:,} tokens", -(-tokens // ring.size)
         fullest = max(peers.gather(step(ring, tokens)))

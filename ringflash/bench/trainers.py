@@ -108,6 +108,7 @@ def _train(entrant: str, make: TrainerMaker, options: TrainerOptions) -> _Run:
             "max_steps": options.steps + 1,
             "bf16": on_gpu,
             "use_cpu": not on_gpu,
+            "pad_to_multiple_of": None,  # TRL pads on Hopper, and a mask would cost stock its causal kernels.
         }
         arguments |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
         trainer = make(ours if entrant == "ringflash" else trl, model, arguments)

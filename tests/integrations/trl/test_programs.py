@@ -57,6 +57,8 @@ def documented_loop(folder, heading):
 
 @pytest.mark.parametrize("heading", ["Accelerate", "Lightning"])
 def test_a_documented_loop_updates_as_one_process_on_two_rings(tmp_path, heading):
+    if heading == "Lightning" and 0 < torch.cuda.device_count() < 4:
+        pytest.skip("Lightning needs a GPU for each rank")
     (stock := build(device="cpu", vocab_size=256)).save_pretrained(tmp_path)
     after, data = ranks.run(4, documented_loop, tmp_path, heading)[0]
     stock_loss(stock, data).backward()
