@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ringflash.distributed import launchers
-from ringflash.distributed.channels import set_group_timeouts
+from ringflash.distributed.channels import forget_earlier_failures, set_group_timeouts
 from ringflash.distributed.errors import name_ranks
 from ringflash.distributed.launchers import Launch
 from ringflash.distributed.rendezvous import START_SECONDS, meet, open_store
@@ -60,8 +60,9 @@ def _start(launch: Launch, seconds: float) -> None:
     launchers.export(launch)
     if launch.on_one_node:
         _prefer_loopback()
-    job = dist.PrefixStore("ringflash", open_store(launch, seconds))
-    store = meet(job, range(launch.size), launch.rank, seconds)
+    root = open_store(launch, seconds)
+    store = meet(dist.PrefixStore("ringflash", root), range(launch.size), launch.rank, seconds)
+    forget_earlier_failures(root)  # Now that all have met, no rank of an earlier attempt is left.
     if torch.cuda.is_available():
         _take_gpu(launch, store)
     dist.init_process_group(

@@ -28,6 +28,14 @@ def job_store() -> dist.Store:
     return dist.PrefixStore("ringflash", dist.distributed_c10d._get_default_store())
 
 
+def forget_earlier_failures(store: dist.Store) -> None:
+    """A failed NCCL group leaves a key at the root of the store, which torchrun may keep across a restart.
+
+    A new group that found it would end the healthy job 8 minutes later, and hold up its exit until then.
+    """
+    store.delete_key("exception_dump")
+
+
 def set_group_timeouts(seconds: float) -> None:
     """For the job's process groups, and those made later, as by DeepSpeed or a mesh: they inherit none."""
     c10d: Any = dist.distributed_c10d

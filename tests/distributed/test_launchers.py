@@ -150,6 +150,18 @@ def test_after_a_restart_a_ring_dials_no_address_of_the_attempt_before():
         pool.run(restart, timeout=60)
 
 
+def finds_a_failure_after_starting():
+    root = rendezvous.open_store(launchers.find(), 60)
+    root.set("exception_dump", bytes(4))
+    bootstrap.initialize()
+    return root.check(["exception_dump"])
+
+
+def test_after_a_restart_nccl_does_not_find_the_failure_of_the_attempt_before():
+    with ranks.Pool(2, start=False) as pool:
+        assert pool.run(finds_a_failure_after_starting) == [False, False]
+
+
 def take_gpu(visible, variables):
     """`visible` has each rank's GPUs, by UUID. Returns the GPU that this rank took, and what it set."""
     rank, taken = dist.get_rank(), []
