@@ -20,7 +20,7 @@ from ringflash.training.checkpoint.load import Checkpoint
 from ringflash.training.data.tokenizer import Tokenizer
 from ringflash.training.options import Options
 from tests import ranks
-from tests.integrations.hf.models import config_of, without_fla
+from tests.integrations.hf.models import config_of
 
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 ZERO_BUCKETS = {"reduce_bucket_size": 65536, "allgather_bucket_size": 65536}
@@ -69,8 +69,7 @@ def pretrained(folder, family="llama", **changes):
     """The options that train a tiny model of the family, which is saved in `folder`, on bytes."""
     config = config_of(family, vocab_size=256, **changes)
     torch.manual_seed(0)
-    with without_fla():
-        model_class(config).from_config(config).save_pretrained(folder / "base")
+    model_class(config).from_config(config).save_pretrained(folder / "base")
     Tokenizer("bytes", 256).save(folder / "base", 256)
     return {"model": str(folder / "base"), "model_config": None, "tokenizer": "bytes"}
 

@@ -6,8 +6,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ringflash.integrations.hf import shrinking
-from tests.integrations.hf.models import without_fla
-from tests.reference import DEVICE
+from tests.integrations.hf.models import DEVICE  # That module also keeps stock hybrids from fla.
 
 TYPES = sorted(
     {
@@ -81,8 +80,7 @@ def config_of(kind, **changes):
 
 
 def build(kind, **changes):
-    with without_fla():
-        return shrinking.random_model(config_of(kind, **changes)).to(DEVICE).train()
+    return shrinking.random_model(config_of(kind, **changes)).to(DEVICE).train()
 
 
 # Types that the sweep cannot build, so `enable` calls them untested.

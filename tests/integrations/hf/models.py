@@ -1,8 +1,9 @@
 """Tiny models of every family, batches for them, and what stock Transformers computes."""
 
 import copy
+import importlib
 import sys
-from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,20 +89,23 @@ def config_of(family="llama", **changes):
     return transformers.AutoConfig.for_model(family, **settings)
 
 
-@contextmanager
-def without_fla():
-    """A stock hybrid binds fla's kernels as it is imported. They round float32 to TF32."""
+def _import_hybrids_without_fla():
+    """A stock hybrid binds fla's kernels as it is first imported, and they make a poor reference."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "fla", None)
-        yield
+        for file in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+            if b'"fla"' in file.read_bytes():
+                importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+
+
+_import_hybrids_without_fla()
 
 
 def build(family="llama", device=DEVICE, kind="ForCausalLM", **changes):
     """A stock model on eager attention, in training mode, the same in every process."""
     torch.manual_seed(0)
     auto = getattr(transformers, f"AutoModel{kind}")
-    with without_fla():
-        model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
+    model = auto.from_config(config_of(family, **changes), attn_implementation="eager")
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # A long memory, so that a lost state shows.

@@ -13,6 +13,8 @@ HYBRID = "qwen3_5_text"
 def settings_of(kind, rings, rows):
     """With two rings, two micro-batches a step. An evaluation ends with a short batch, on one ring."""
     settings = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": rings}
+    if (kind, rings) == ("Reward", 1):  # Steps on two pairs amplify TRL's own rounding past the tolerance.
+        settings["per_device_train_batch_size"] = 8
     if kind == "GRPO":
         return settings | {"held_out": data_for(kind, 4), "per_device_eval_batch_size": rows}
     return settings | {"held_out": data_for(kind, 5), "per_device_eval_batch_size": 2}
