@@ -1,6 +1,7 @@
 """`recurrence` and `causal_conv` on one device."""
 
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import ringflash
 from ringflash.kernels.choice import warn_once
 from ringflash.kernels.recurrent import choice, eager
+from tests import ranks
 from tests.recurrences import RULES, convolution, each_document, results, scan, scan_inputs, worst_error
 from tests.reference import DEVICE
 
@@ -106,6 +108,25 @@ def test_falling_back_to_pytorch_on_a_gpu_is_said_once(monkeypatch):
     with pytest.warns(RuntimeWarning, match="plain PyTorch.*fla cannot be imported") as said:
         assert choice.choose_backend(x, None, 8) is choice.choose_backend(x, None) is eager
     assert len(said) == 1
+
+
+def fla_after_zero3():
+    import deepspeed
+
+    from ringflash.integrations.deepspeed.internals import avoid_compiling
+
+    avoid_compiling({})
+    deepspeed.init_distributed(torch.distributed.get_backend())
+    with deepspeed.zero.Init():
+        torch.nn.Linear(2, 2)
+    assert "fla" not in sys.modules
+    return choice._load_fla().__name__
+
+
+@pytest.mark.slow
+def test_fla_loads_after_a_model_was_built_under_zero3():
+    with ranks.Pool(1) as pool:
+        assert pool.run(fla_after_zero3) == ["ringflash.kernels.recurrent.fla"]
 
 
 @pytest.mark.gpu

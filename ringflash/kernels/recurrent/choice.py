@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import inspect
 from typing import cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringflash.kernels.choice import warn_once
 from ringflash.kernels.recurrent import eager
@@ -32,6 +33,9 @@ def choose_backend(x: Tensor, name: str | None, key_dim: int | None = None) -> R
 @functools.cache
 def _load_fla() -> RecurrentBackend | str:
     """The back end, or why there is none."""
+    # DeepSpeed's zero.Init leaves this behind. It hides Generic's own hook, which fla's modules need.
+    if inspect.isbuiltin(vars(nn.Module).get("__init_subclass__")):
+        delattr(nn.Module, "__init_subclass__")
     try:
         return cast(RecurrentBackend, importlib.import_module("ringflash.kernels.recurrent.fla"))
     except ImportError as error:
