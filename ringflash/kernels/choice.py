@@ -14,7 +14,7 @@ from ringflash.kernels.local import LocalAttention
 from ringflash.masks.spec import MaskSpec
 
 BACKENDS = ("hopper", "portable", "eager")  # fastest first
-RUN_ON_HOPPER = ("3.6.0", "3.7.1")  # the Triton versions under which `hopper` has passed its tests
+RUN_ON_HOPPER = ("3.6.0", "3.7.1", "3.9.0")  # the Triton versions under which `hopper` has passed its tests
 
 
 def checked_backend(backend: str | None) -> str | None:
