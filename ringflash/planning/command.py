@@ -24,7 +24,7 @@ from ringflash.ring.plan import buffers
 from ringflash.ring.plan.ring_plan import RingPlan
 
 # TFLOP/s on an H200, forward and backward, by whether documents are packed: see docs/performance.md.
-_ATTENTION_RATES = {False: (704.0, 595.0), True: (658.0, 548.0)}
+_ATTENTION_RATES = {False: (704.0, 592.0), True: (663.0, 545.0)}
 _GIB = 1 << 30
 _MOST_ROWS = 16
 
