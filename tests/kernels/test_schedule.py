@@ -151,3 +151,21 @@ def test_on_peaked_scores_a_frozen_maximum_is_as_accurate_as_a_tracked_one():
     exact = dense(q.double(), k.double(), v.double(), visible(4096))[0]
     frozen, tracked = (ringflash.attention(q, k, v, backend=name) for name in ("hopper", "portable"))
     assert block_errors("out", frozen, exact).max() <= 1.2 * block_errors("out", tracked, exact).max()
+
+
+@on_hopper
+@pytest.mark.parametrize("causal", [False, True])
+def test_on_peaked_scores_the_worst_block_is_as_accurate_as_flash_attention_3s(causal):
+    flash = pytest.importorskip("flash_attn_interface").flash_attn_func
+    q, *others = inputs(4096, dims=(128, 128))
+    tensors = 6 * q, *others
+    exact = differentiate(dense, *(x.double() for x in tensors), seen=visible(4096, causal=causal))
+    ours = differentiate(attend, *tensors, causal=causal)
+    theirs = differentiate(flash, *tensors, causal=causal, return_attn_probs=True)
+    ratios = {}
+    for name in ("out", "dq", "dk", "dv"):
+        norms = block_errors(name, 0, exact[name])
+        errors = [float((block_errors(name, x[name], exact[name]) / norms).max()) for x in (ours, theirs)]
+        ratios[name] = errors[0] / errors[1]
+        print(f"{name}: {errors[0]:.3%} against {errors[1]:.3%}, or {ratios[name]:.2f} times")
+    assert max(ratios.values()) <= 1.2, ratios
