@@ -30,6 +30,7 @@ SDPA_KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 _MOST_UNFUSED_SCORES = 2**31
+_MOST_EFFICIENT_ELEMENTS = 2**31  # of one sequence. Past them it reads wild memory, which ends the process
 
 
 def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
@@ -70,6 +71,8 @@ def _score_mod(options: dict[str, Any], score: Tensor, _: Any, head: Tensor, i: 
 def sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(kernel):
         if kernel == SDPBackend.EFFICIENT_ATTENTION:  # It takes no grouped heads.
+            if k.shape[1] * q.shape[2] * q.shape[3] > _MOST_EFFICIENT_ELEMENTS:
+                raise RuntimeError("Its 32-bit offsets cannot reach all of this sequence's keys.")
             k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=True).transpose(1, 2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ringflash import cli
-from ringflash.bench import kernels
+from ringflash.bench import baselines, decode, kernels
 from ringflash.bench.cases import Case
 from ringflash.ring.batch import sharding
 from ringflash.training.data.tokenizer import Tokenizer
@@ -94,6 +94,18 @@ def test_decode_times_every_kind_of_cache(tmp_path):
         tmp_path, "decode", "--shapes", "2x65536x4x2x64" if GPU else "2x256x4x2x64", "--seconds", "0.001"
     )
     assert entrants(found) >= {"ringflash", "paged", "unfused", "copy"}
+
+
+@pytest.mark.large
+def test_decode_times_all_of_its_default_shapes(tmp_path):
+    found = figures(tmp_path, "decode", "--seconds", "0.001")
+    assert {case for case, _, _ in found} == {str(decode.Shape.parse(text)) for text in decode.SHAPES}
+
+
+def test_the_memory_efficient_peer_is_kept_from_keys_past_its_offsets():
+    q, k = (torch.empty(1, *shape, 128, device="meta") for shape in [(1, 32), (2**19 + 1, 1)])
+    with pytest.raises(RuntimeError, match="32-bit offsets"):
+        baselines.sdpa(baselines.SDPA_KERNELS["efficient"], 0.0, False, q, k, k)
 
 
 def test_whole_models_are_timed_beside_stock(tmp_path):
