@@ -24,7 +24,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 240  # seconds for one call, first imports and compilations included
+# Seconds for one call, first imports and compilations included. On a GPU, fla's first call tunes for minutes.
+TIMEOUT = 800 if torch.cuda.is_available() else 240
 _MOST_IDLE_BYTES = 3 << 30  # of one test process's shared ranks
 
 # Forking from a server that has imported torch makes a new pool cheap. Nothing that could touch
