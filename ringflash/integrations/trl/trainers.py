@@ -1,4 +1,4 @@
-"""TRL's SFT, DPO and reward trainers on rings. Their losses and metrics are TRL's own code."""
+"""TRL's SFT, DPO, KTO and reward trainers on rings. Their losses and metrics are TRL's own code."""
 
 import copy
 from collections.abc import Iterator
@@ -30,11 +30,21 @@ class TRLMixin(RingMixin):
 
     @ref_model.setter
     def ref_model(self, model: nn.Module | None) -> None:
-        """Enable the reference as the trained model is. TRL may already run it within `__init__`."""
-        if model is not None and record_of(model) is None:
+        """Enable the reference at once, since TRL may already run it within `__init__`."""
+        if model is not None:
+            self._enable_frozen(model)
+        self._reference = model
+
+    @property
+    def _models(self) -> list[nn.Module]:
+        """The models that a step splits over the ring."""
+        return [model for model in (self.model, self.ref_model) if model is not None]
+
+    def _enable_frozen(self, model: nn.Module) -> None:
+        """Give a model that is not trained the trained one's options, unless the user has enabled it."""
+        if record_of(model) is None:
             options = required_record(self.model, type(self).__name__).options
             enable(model, **vars(replace(options, checkpointing=False, offload=False, ring=None)))
-        self._reference = model
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         if not self._evaluates_filler:
@@ -57,9 +67,8 @@ class TRLMixin(RingMixin):
     @contextmanager
     def _ring_step(self) -> Iterator[None]:
         with super()._ring_step(), ExitStack() as stack:
-            for model in (self.model, self.ref_model):
-                if model is not None:
-                    stack.enter_context(fused_head.on_ring(model, self.ring, self._shares_prompts))
+            for model in self._models:
+                stack.enter_context(fused_head.on_ring(model, self.ring, self._shares_prompts))
             yield
 
 
@@ -67,14 +76,22 @@ class SFTTrainer(TRLMixin, trl.SFTTrainer):
     """TRL's SFTTrainer, with `ring=`. Each ring counts as one device."""
 
 
-class DPOTrainer(TRLMixin, trl.DPOTrainer):
-    """TRL's DPOTrainer, with `ring=`. Each ring counts as one device."""
+class _PreferenceMixin(TRLMixin):
+    """DPO and KTO may compute their reference's log-probabilities before the first step."""
 
     _shares_prompts = True
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         with self._ring_step():
             return super().compute_ref_log_probs(*args, **kwargs)
+
+
+class DPOTrainer(_PreferenceMixin, trl.DPOTrainer):
+    """TRL's DPOTrainer, with `ring=`. Each ring counts as one device."""
+
+
+class KTOTrainer(_PreferenceMixin, trl.KTOTrainer):
+    """TRL's KTOTrainer, with `ring=`. Each ring counts as one device, also in the estimate of the KL term."""
 
 
 class RewardTrainer(TRLMixin, trl.RewardTrainer):

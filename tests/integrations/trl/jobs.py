@@ -24,7 +24,8 @@ from tests.integrations.test_engines import SMALL_BUCKETS, weights
 
 datasets.disable_progress_bars()
 
-KINDS = ["SFT", "DPO", "Reward", "GRPO"]
+KINDS = ["SFT", "DPO", "Reward", "GRPO", "RLOO", "KTO", "Distillation"]
+ONLINE = ["GRPO", "RLOO", "Distillation"]
 _TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}w2 {{ m.content }} w3 {% else %}"
     "{% generation %}{{ m.content | trim }} w1{% endgeneration %} {% endif %}{% endfor %}"
@@ -53,8 +54,10 @@ def data_for(kind, samples=8):
         texts(3, 12, 6, 2, 9, 4, 7, 5, seed=1)[:samples],
         texts(8, 2, 5, 9, 3, 6, 2, 4, seed=2)[:samples],
     )
-    if kind == "GRPO":
+    if kind in ONLINE:
         return {"prompt": prompts}
+    if kind == "KTO":
+        return {"prompt": prompts, "completion": good, "label": [i % 3 > 0 for i in range(samples)]}
     return {"prompt": prompts} | (
         {"completion": good} if kind == "SFT" else {"chosen": good, "rejected": bad}
     )
@@ -82,7 +85,20 @@ def save_model(folder, kind, family="llama", **changes):
     model = build(family, "cpu", **head, **changes)
     model.save_pretrained(folder / "start")
     tokenizer().save_pretrained(folder / "start")
+    if kind == "Distillation":  # Its window gives the teacher's tokens another division than the student's.
+        build("mistral", "cpu", hidden_size=16).save_pretrained(folder / "teacher")
     return folder
+
+
+def vary_within_groups(trainer):
+    """Every other row's prompt gets another first token, so that a group's likeliest completions differ."""
+    stock = trainer._tokenize_prompts
+
+    def tokenize(prompts):
+        ids, *rest = stock(prompts)
+        return [[5 + row % 2, *x[1:]] for row, x in enumerate(ids)], *rest
+
+    trainer._tokenize_prompts = tokenize
 
 
 @contextmanager
@@ -144,32 +160,47 @@ def engine_arguments(config, folder, engine, ring_size, **settings):
 
 
 def trainer_of(
-    folder, kind, engine, ring_size=2, data=None, held_out=None, prepare=None, given=None, **settings
+    folder,
+    kind,
+    engine,
+    ring_size=2,
+    data=None,
+    held_out=None,
+    prepare=None,
+    given=None,
+    varies=None,
+    **settings,
 ):
     """With no engine, TRL's own trainer. `given` are further arguments of the trainer."""
     library, given = ours if engine else trl, copy.deepcopy(given or {})
-    if kind == "GRPO":
-        settings = {
-            "num_generations": 2,
-            "beta": 0.1,
-            "shuffle_dataset": False,
-            "temperature": 0.8,
-        } | settings
-        given = {"reward_funcs": reward, "rollout_func": fixed_rollouts} | given
     loading = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if kind in ONLINE:
+        settings = {"shuffle_dataset": False, "temperature": 0.8} | settings
+    if kind in ("GRPO", "RLOO"):
+        settings = {"num_generations": 2, "beta": 0.1} | settings
+        given = (
+            {"reward_funcs": reward} | ({"rollout_func": fixed_rollouts} if kind == "GRPO" else {}) | given
+        )
+    if kind in ("RLOO", "Distillation"):  # They have no rollout_func, so they sample the likeliest tokens.
+        settings = {"top_k": 1, "max_completion_length": 4} | settings
+    if kind == "Distillation":
+        given = {"teacher_model": str(folder / "teacher")} | given
     args = engine_arguments(
         getattr(library, f"{kind}Config"), folder, engine, ring_size, model_init_kwargs=loading, **settings
     )
     if engine and engine != "zero3":
         given["ring"] = ringflash.Ring(size=ring_size)
     model = str(folder / "start")
-    return getattr(library, f"{kind}Trainer")(
+    trainer = getattr(library, f"{kind}Trainer")(
         prepare(transformers.AutoModelForCausalLM.from_pretrained(model, **loading)) if prepare else model,
         args=args,
         train_dataset=dataset_of(data or data_for(kind)),
         eval_dataset=held_out and dataset_of(held_out),
         **given,
     )
+    if kind == "RLOO" if varies is None else varies:
+        vary_within_groups(trainer)
+    return trainer
 
 
 class Result(NamedTuple):

@@ -1,5 +1,6 @@
 """GRPO on rings: sampling, groups of rewards, and the size of what is sampled at once."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -117,21 +118,31 @@ def test_a_batch_that_fills_a_group_only_if_ranks_are_counted_is_refused(tmp_pat
     ranks.run(2, too_few, save_model(tmp_path, "GRPO"))
 
 
-def given_sizes(folder):
-    settings = {"per_device_train_batch_size": 2}
-    with clean_state():
-        args = trainer_of(folder, "GRPO", "ddp", generation_batch_size=6, **settings).args
-        assert (args.generation_batch_size, args.steps_per_generation) == (6, 3)
-    with clean_state(), pytest.raises(ValueError, match="generation_batch_size=5 is no multiple of the 2"):
-        trainer_of(folder, "GRPO", "ddp", generation_batch_size=5, **settings)
-    with (
-        clean_state(),
-        patch("ringflash.integrations.trl.GRPOConfig", trl.GRPOConfig),
-        pytest.warns(UserWarning, match="sample 4 completions at once, and not 8"),
-    ):
-        trainer_of(folder, "GRPO", "ddp", generation_batch_size=8, **settings)
+def given_sizes(folder, kind):
+    def sizes(config=None, **settings):
+        name = f"ringflash.integrations.trl.{kind}Config"
+        with clean_state(), patch(name, config) if config else nullcontext():
+            args = trainer_of(folder, kind, "ddp", per_device_train_batch_size=2, **settings).args
+        return args.generation_batch_size, args.steps_per_generation
+
+    def made_before_the_import(*args, **settings):
+        config = of_trl(*args, **settings)
+        del config.given_generation_batch_size
+        return config
+
+    of_trl = getattr(trl, f"{kind}Config")
+    assert sizes(generation_batch_size=6) == (6, 3)
+    # TRL's own config has the same fields in these three cases.
+    assert sizes(of_trl, gradient_accumulation_steps=2, generation_batch_size=8) == (8, 4)
+    assert sizes(of_trl, gradient_accumulation_steps=2, steps_per_generation=2) == (4, 2)
+    assert sizes(of_trl, gradient_accumulation_steps=2) == (4, 2)
+    with pytest.raises(ValueError, match="generation_batch_size=5 is no multiple of the 2"):
+        sizes(generation_batch_size=5)
+    with pytest.raises(ValueError, match="generation_batch_size=8 was given or counted from the ranks"):
+        sizes(made_before_the_import, generation_batch_size=8)
 
 
 @pytest.mark.slow
-def test_a_given_generation_batch_counts_rings_or_is_named_in_a_warning(tmp_path):
-    ranks.run(2, given_sizes, save_model(tmp_path, "GRPO"))
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_a_given_generation_batch_holds_on_a_ring_in_trls_config_too(tmp_path, kind):
+    ranks.run(2, given_sizes, save_model(tmp_path, kind), kind)

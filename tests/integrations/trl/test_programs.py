@@ -15,11 +15,13 @@ from tests import ranks, test_docs
 from tests.commands.train.test_jobs import run_program
 from tests.integrations.hf.models import assert_same, build, stock_loss
 from tests.integrations.test_engines import weights
+from tests.integrations.trl.agents import save_agent
 from tests.integrations.trl.jobs import clean_state, engine_arguments, save_model, texts
 
 pytestmark = pytest.mark.slow
 
 PROMPT, GOOD, BAD = texts(12, 5, 6)
+QUESTION = {"prompt": [{"role": "user", "content": PROMPT}], "document": "w7 w8\nw9 w10", "answer": "w3"}
 
 
 @pytest.mark.parametrize(
@@ -28,12 +30,17 @@ PROMPT, GOOD, BAD = texts(12, 5, 6)
         ("trl_sft", {"completion": GOOD}, ["--tokens", "20", "--lr", "0.02"], "mean_token_accuracy"),
         ("trl_dpo", {"chosen": GOOD, "rejected": BAD}, ["--lr", "0.001"], "rewards/margins"),
         ("trl_grpo", {"answer": "w2"}, ["--tokens", "3", "--lr", "0.01"], "reward"),
+        ("trl_agent", QUESTION, ["--tokens", "10", "--lr", "0.02"], "reward"),
     ],
 )
 def test_a_program_learns_and_saves(tmp_path, program, record, options, metric):
     (records := tmp_path / "records.jsonl").write_text((json.dumps({"prompt": PROMPT} | record) + "\n") * 16)
+    if program == "trl_agent":
+        save_agent(tmp_path, lambda token: {"name": "search", "arguments": {"word": f"w{token - 28}"}})
+    else:
+        save_model(tmp_path, "SFT")
     arguments = [
-        str(save_model(tmp_path, "SFT") / "start"),
+        str(tmp_path / "start"),
         str(records),
         "--out",
         str(tmp_path / "tuned"),
@@ -43,6 +50,9 @@ def test_a_program_learns_and_saves(tmp_path, program, record, options, metric):
         output = pool.run(run_program, program, arguments)[0]
     values = [float(x) for x in re.findall(rf"'{metric}': '?([-\d.e]+)", output)]
     assert mean(values[-4:]) > mean(values[:4]) + 0.2
+    if program == "trl_agent":
+        assert float(re.findall(r"'tools/call_frequency': '?([\d.]+)", output)[0]) > 0
+        assert set(re.findall(r"'tools/failure_frequency': '?([\d.]+)", output)) == {"0"}
     assert any((tmp_path / "tuned").glob("*.safetensors"))
 
 

@@ -1,4 +1,4 @@
-"""The options of TRL's SFT, DPO and reward trainers, on rings."""
+"""The options of TRL's trainers, on rings."""
 
 import dataclasses
 from contextlib import nullcontext
@@ -59,6 +59,8 @@ OPTIONS = {
     "prompt tuning": ("DPO", {"given": {"peft_config": PROMPT}}),
     "weighted losses": ("DPO", {"loss_type": ["ipo", "sft"], "use_weighting": True, "learning_rate": 1e-3}),
     "a synchronised reference": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+    "unpaired APO": ("KTO", {"loss_type": "apo_zero_unpaired", "given": LORA}),
+    "a student with adapters": ("Distillation", {"beta": 0.3, "given": LORA}),
     "margins": ("Reward", {"data": data_for("Reward") | {"margin": [0.5] * 8}}),
 }
 
@@ -72,7 +74,7 @@ def test_an_option_gives_the_updates_and_logs_of_one_process(tmp_path, option):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO", "RLOO", "KTO"])
 def test_the_experts_balancing_loss_is_that_of_one_process(tmp_path, kind):
     save_model(tmp_path, kind, "mixtral", router_aux_loss_coef=0.5)
     got = ranks.run(2, trained, tmp_path, kind, "ddp", **FOUR_ROWS)[0]
@@ -96,6 +98,16 @@ def test_the_reference_may_be_a_disabled_adapter_or_precomputed(tmp_path, engine
     save_model(tmp_path, "DPO")
     got = ranks.run(4, trained, tmp_path, "DPO", engine, per_device_train_batch_size=2, **settings("ours"))[0]
     assert_same_run(got, trained(tmp_path, "DPO", **FOUR_ROWS, **settings("stock")), but=["total_flos"])
+
+
+@slow
+def test_kto_precomputes_its_reference_on_a_ring(tmp_path):
+    def settings(run):
+        jobs.dataset_of(data_for("KTO")).save_to_disk(tmp_path / run)
+        return FOUR_ROWS | {"precompute_ref_log_probs": True, "data": tmp_path / run}
+
+    got = ranks.run(2, trained, save_model(tmp_path, "KTO"), "KTO", "ddp", **settings("ours"))[0]
+    assert_same_run(got, trained(tmp_path, "KTO", **settings("stock")))
 
 
 @slow
@@ -165,7 +177,8 @@ def save_llava(folder):
         vision_feature_layer=-1,
     )
     torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder / "start")
+    for name in ("start", "teacher"):
+        transformers.LlavaForConditionalGeneration(config).save_pretrained(folder / name)
     (tokenizer := jobs.tokenizer()).add_special_tokens({"extra_special_tokens": ["<image>"]})
     parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }} {% endfor %}"
     transformers.LlavaProcessor(
@@ -187,21 +200,36 @@ def with_images(kind):
     return chats | {"images": [[PIL.Image.fromarray(x)] for x in noise]}
 
 
+# The likeliest tokens are the same in both runs, and their entropy has a gradient.
+LIKELIEST = {"given": {"rollout_func": None}, "top_k": 1, "max_completion_length": 4, "entropy_coef": 0.5}
+
+
 @slow
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
-def test_images_train_as_in_one_process(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [("SFT", "ddp"), ("DPO", "ddp"), ("GRPO", "ddp"), ("GRPO", "fsdp"), ("Distillation", "ddp")],
+)
+def test_images_train_as_in_one_process(tmp_path, kind, engine):
     save_llava(tmp_path)
     settings = {"data": with_images(kind), "per_device_train_batch_size": 2}
-    if kind == "GRPO":  # The likeliest tokens are the same in both runs, and their entropy has a gradient.
-        settings |= {
-            "given": {"rollout_func": None},
-            "top_k": 1,
-            "max_completion_length": 4,
-            "entropy_coef": 0.5,
-        }
-    got = ranks.run(2, trained, tmp_path, kind, "ddp", **settings)[0]
+    settings |= LIKELIEST if kind == "GRPO" else {}
+    got = ranks.run(2, trained, tmp_path, kind, engine, **settings)[0]
     assert any(x.any() for name, x in got.update.items() if "vision_tower" in name)
     assert_same_run(got, trained(tmp_path, kind, **settings))
+
+
+@slow
+def test_where_only_one_ring_has_an_image_grpo_trains_as_stock_on_two_devices(tmp_path):
+    """Stock needs log_multimodal=False for that."""
+    save_llava(tmp_path)
+    data = with_images("GRPO")
+    data["images"][1] = data["images"][2] = []  # The rings take turns.
+    settings = LIKELIEST | {"data": data, "per_device_train_batch_size": 2}
+    want = ranks.run(2, trained, tmp_path, "GRPO", log_multimodal=False, **settings)[0]
+    assert any(x.any() for name, x in want.update.items() if "vision_tower" in name)
+    for logs_images in (False, True):
+        got = ranks.run(4, trained, tmp_path, "GRPO", "ddp", log_multimodal=logs_images, **settings)[0]
+        assert_same_run(got, want)
 
 
 def fused_call():
@@ -301,3 +329,15 @@ def test_a_trl_whose_interface_has_changed_is_refused(monkeypatch, name, value, 
     monkeypatch.setattr(f"trl.trainer.{name}", value, raising=False)
     with pytest.raises(ImportError, match=f"TRL {trl.__version__} exactly: .*{change}"):
         check_interface()
+
+
+def test_any_other_name_is_trls_own_unless_it_is_a_trainer():
+    from ringflash.integrations.trl import ModelConfig, TrlParser, rewards
+
+    assert (ModelConfig, TrlParser, rewards.__name__) == (trl.ModelConfig, trl.TrlParser, "trl.rewards")
+    others = {name for name in trl.__all__ if name.endswith("Trainer")} - set(jobs.ours.__all__)
+    assert "AsyncGRPOTrainer" in others
+    for name in others:
+        with pytest.raises(ImportError, match=f"TRL's {name} would be wrong on a ring.*RLOOTrainer"):
+            exec(f"from ringflash.integrations.trl import {name}")
+    assert not hasattr(jobs.ours, "NoSuchTrainer")

@@ -1,6 +1,6 @@
 """Each batch of an evaluation runs on one ring, so that the results are those of one process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice, pairwise
 from math import ceil
 from typing import Any
@@ -38,7 +38,7 @@ class EvaluationBatches:
         turns = iter(lambda: list(islice(batches, self._ring.data_size)), [])
         self.samples = 0
         for turn, following in pairwise(chain(turns, [[]])):
-            self.samples += sum(find_batch_size(batch) for batch in turn)
+            self.samples += sum(map(_rows_in, turn))
             self.is_filler = rank >= len(turn)
             is_last = not following and rank == len(turn) - 1
             self._samples_if_last = self._samples_in_last(turn[-1]) if is_last else None
@@ -52,8 +52,13 @@ class EvaluationBatches:
     def _samples_in_last(self, batch: Any) -> int | None:
         """A collator may pack samples into one row, so the dataset's length is the better guide."""
         if not self.sized:
-            return find_batch_size(batch)
+            return _rows_in(batch)
         size = self._loader.batch_size
         if not size or self._loader.drop_last:
             return None
         return len(self.dataset) % size or None  # type: ignore[arg-type]
+
+
+def _rows_in(batch: Any) -> int:
+    """A trainer that samples its own completions gets a list of the dataset's records."""
+    return len(batch) if isinstance(batch, list) and isinstance(batch[0], Mapping) else find_batch_size(batch)

@@ -14,6 +14,7 @@ from accelerate import Accelerator, utils
 from torch import Tensor
 
 from ringflash.distributed import job
+from ringflash.distributed.signatures import MessageTag
 from ringflash.ring import Ring
 
 
@@ -24,15 +25,15 @@ class RingProcesses:
         self._ring, self._alone = ring, False
         places = job.gather((ring.data_rank, ring.rank))
         self._firsts = [places.index((data_rank, 0)) for data_rank in range(ring.data_size)]
-        self._own = [places.index((ring.data_rank, rank)) for rank in range(ring.size)]
+        self._index = ring.data_rank
 
     @property
     def count(self) -> int:
-        return 1 if self._alone else self._ring.data_size
+        return 1 if self._alone else len(self._firsts)
 
     @property
     def index(self) -> int:
-        return 0 if self._alone else self._ring.data_rank
+        return 0 if self._alone else self._index
 
     def install(self, accelerator: Accelerator) -> None:
         accelerator.gather, accelerator.reduce = self.gather, self.reduce
@@ -41,6 +42,10 @@ class RingProcesses:
     def alone(self) -> AbstractContextManager[object]:
         """Make each ring behave as if it were the only one."""
         return patch.object(self, "_alone", True)
+
+    def rank_by_rank(self) -> AbstractContextManager[object]:
+        """Count each rank as a process, while a ring's ranks work on different rows."""
+        return patch.multiple(self, _firsts=list(range(job.size())), _index=job.rank(), _alone=False)
 
     def gather(self, data: Any) -> Any:
         return utils.recursively_apply(self._gather_tensor, data, error_on_other_type=True)
@@ -51,7 +56,7 @@ class RingProcesses:
     def reduce(self, data: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if self._alone:
             return data
-        if reduction == "sum" and self._ring.rank:
+        if reduction == "sum" and job.rank() not in self._firsts:
             data = utils.recursively_apply(torch.zeros_like, data, error_on_other_type=True)
         return utils.reduce(data, reduction, scale)
 
@@ -62,18 +67,17 @@ class RingProcesses:
 
     def from_own_ring(self, value: Any) -> list[Any]:
         """The values of this ring's ranks."""
-        everyone = job.gather(value)
-        return [everyone[rank] for rank in self._own]
+        return list(self._ring.comm.gather_values(value, MessageTag.of("share a trainer's values")).values())
 
     def from_first_rank(self, value: Any) -> Any:
         """The value of this ring's first rank."""
-        return self.from_own_ring(None if self._ring.rank else value)[0] if self._ring.size > 1 else value
+        return self.from_own_ring(None if self._ring.rank else value)[0]
 
     def _gather_tensor(self, x: Tensor) -> Tensor:
         x = torch.atleast_1d(x)
         if self._alone:
             return x
-        everyone = utils.gather(x.detach()).unflatten(0, (self._ring.data_size * self._ring.size, len(x)))
+        everyone = utils.gather(x.detach()).unflatten(0, (job.size(), len(x)))
         return torch.cat([everyone[rank] for rank in self._firsts])
 
     def _gather_for_metrics(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,8 +89,15 @@ class StepAccelerator:
     """An accelerator that counts rings, for a step's code. Saving and loading need the real one."""
 
     def __init__(self, accelerator: Accelerator, processes: RingProcesses) -> None:
-        self._accelerator = accelerator
-        self.num_processes, self.process_index = processes.count, processes.index
+        self._accelerator, self._processes = accelerator, processes
+
+    @property
+    def num_processes(self) -> int:
+        return self._processes.count
+
+    @property
+    def process_index(self) -> int:
+        return self._processes.index
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
