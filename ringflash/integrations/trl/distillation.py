@@ -62,7 +62,7 @@ class DistillationTrainer(RolloutMixin, trl.DistillationTrainer):
 
     def _own_rewards(self, kind: Any) -> list[float]:
         assert self.environments
-        rewards = [x.get_reward() if type(x) is kind else None for x in self.environments[self._own.rows]]
+        rewards = [x.get_reward() if type(x) is kind else None for x in self.environments]
         return [torch.nan if reward is None else float(reward) for reward in rewards]
 
     def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:

@@ -51,8 +51,11 @@ class _GroupMixin(RolloutMixin):
                 self._logs["images"].extend(images)
         return batch
 
-    def _calculate_rewards(self, *batch: list[Any]) -> Tensor:
+    def _calculate_rewards(
+        self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
+    ) -> Tensor:
         """The ring's ranks share a reward model's rows. A function runs where the rollouts ran."""
+        batch = inputs, prompts, completions, completion_ids_list
         functions = [
             self._scores_of_model(index, batch) if isinstance(function, nn.Module) else function
             for index, function in enumerate(self.reward_funcs)
@@ -63,14 +66,17 @@ class _GroupMixin(RolloutMixin):
         metrics = {name: list(map(float, values)) for name, values in self._pending_metrics.items()}
         own = _Judgement(rewards or [], self._pending_extra_logs, metrics)
         parts = self._processes.from_own_ring(own)
-        for name in {name for part in parts for name in part.columns}:  # TRL logs the first rank's.
-            self._pending_extra_logs[name] = joined(
-                x.columns.get(name, [None] * len(x.rewards)) for x in parts
-            )
-        for name in {name for part in parts for name in part.metrics}:
-            self._pending_metrics[name] = joined(part.metrics.get(name) for part in parts)
+        self._merge_logs(parts)
         whole = torch.tensor(joined(part.rewards for part in parts), device=self.accelerator.device)
         return self._processes.gather(whole)
+
+    def _merge_logs(self, parts: list[_Judgement]) -> None:
+        """TRL will log what is pending on each ring's first rank, so that must cover the whole batch."""
+        for name in {name for part in parts for name in part.columns}:
+            columns = (part.columns.get(name, [None] * len(part.rewards)) for part in parts)
+            self._pending_extra_logs[name] = joined(columns)
+        for name in {name for part in parts for name in part.metrics}:
+            self._pending_metrics[name] = joined(part.metrics.get(name) for part in parts)
 
     def _scores_of_model(self, index: int, batch: tuple[list[Any], ...]) -> Callable[..., list[float]]:
         """Run one reward model on the batch, and return a reward function that repeats its scores."""
@@ -88,10 +94,7 @@ class _GroupMixin(RolloutMixin):
 
     def _stock_rewards(self, batch: tuple[list[Any], ...], rows: slice, **attributes: Any) -> Rewards:
         """What TRL computes for these rows on one device, if the trainer has these `attributes`."""
-        with (
-            patch.multiple(self, environments=self.environments and self.environments[rows], **attributes),
-            internals.replaced(self, gather=lambda rewards: rewards),
-        ):
+        with patch.multiple(self, **attributes), internals.replaced(self, gather=lambda rewards: rewards):
             return super()._calculate_rewards(*(column[rows] for column in batch)).tolist()
 
 

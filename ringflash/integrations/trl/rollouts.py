@@ -21,7 +21,7 @@ from ringflash.integrations.trl.sampling import SharedSampling
 from ringflash.integrations.trl.trainers import TRLMixin
 
 T = TypeVar("T")
-Record = dict[str, Any]  # a row of the dataset
+Example = dict[str, Any]  # a row of the dataset
 
 _MODEL_INPUTS = ("prompt", "image", "images")  # the columns that must be equal on a ring's ranks
 _TRAINED_ON = ("prompt_ids", "completion_ids", "logprobs", "env_mask")  # of what a rollout_func returns
@@ -76,7 +76,7 @@ class RolloutMixin(TRLMixin):
             torch.set_rng_state(state)
             return internals.shuffle_rows(batch)
 
-    def _generate_and_score_completions(self, inputs: list[Record]) -> Any:
+    def _generate_and_score_completions(self, inputs: list[Example]) -> Any:
         rows = len(inputs)
         unit = {None: rows, "group": self._group_size, "completion": 1}[self._spread_by]
         self._own = OwnRows.of(self.ring, rows, unit, offset=self._processes.index * rows)
@@ -89,9 +89,8 @@ class RolloutMixin(TRLMixin):
     def _generate(self, prompts: list[Any]) -> Any:
         if self.environments:  # Their resets have added to the prompts, which the caller goes on to use.
             prompts[:] = self._from_owners(prompts[self._own.rows])
-        with patch.object(
-            self, "rollout_func", self.rollout_func and partial(self._roll_out, self.rollout_func)
-        ):
+        roll_out = self.rollout_func and partial(self._roll_out, self.rollout_func)
+        with patch.object(self, "rollout_func", roll_out):
             return super()._generate(prompts)
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,9 +103,8 @@ class RolloutMixin(TRLMixin):
             lambda: None if self.ring.rank else self._sampling.turn(arguments),
             leaves_ranks_idle=self.ring.size > 1,
         )
-        arguments["prompt_ids"][:], result = self._processes.from_first_rank(
-            (arguments["prompt_ids"], result)
-        )
+        prompt_ids = arguments["prompt_ids"]
+        prompt_ids[:], result = self._processes.from_first_rank((prompt_ids, result))
         return result
 
     def _tool_call_loop(
@@ -125,22 +123,25 @@ class RolloutMixin(TRLMixin):
         own = self._for_own_rows(partial(function, prompts[self._own.rows], trainer)) or {}
         shared = {name: _as_lists(x) for name, x in own.items() if name in _TRAINED_ON}
         parts = self._processes.from_own_ring(shared)
-        before = [None] * self._own.rows.start
-        output = {name: before + x if isinstance(x, list) else x for name, x in own.items()}
         if any(part and part.keys() != parts[0].keys() for part in parts):
             raise ValueError(
                 "rollout_func returned different fields for different parts of a batch: "
                 f"{[list(part) for part in parts if part]}. Return the same ones for all prompts."
             )
+        before = [None] * self._own.rows.start
+        output = {name: before + x if isinstance(x, list) else x for name, x in own.items()}
         return output | {name: joined(part.get(name) for part in parts) for name in parts[0]}
 
     def _for_own_rows(self, action: Callable[[], T]) -> T | None:
-        """Run the user's code, unless this rank has no rows. Meanwhile, no model is split over the ring."""
-        with ExitStack() as stack:
+        """Run the user's code, unless this rank has no rows. To that code, this rank is a device."""
+        environments = self.environments and self.environments[self._own.rows]
+        with patch.object(self, "environments", environments), ExitStack() as stack:
             for model in self._models:
                 stack.enter_context(required_record(model, type(self).__name__).using_ring(None))
             if self._spread_by:
                 stack.enter_context(self._processes.rank_by_rank())
+            elif self.ring.data_size == 1:
+                stack.enter_context(self._processes.alone())
             return self._sampling.run(lambda: action() if self._own else None, self._own.leaves_ranks_idle)
 
     def _from_owners(self, own: Any) -> Any:

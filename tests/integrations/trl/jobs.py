@@ -85,7 +85,7 @@ def save_model(folder, kind, family="llama", **changes):
     model = build(family, "cpu", **head, **changes)
     model.save_pretrained(folder / "start")
     tokenizer().save_pretrained(folder / "start")
-    if kind == "Distillation":  # Its window gives the teacher's tokens another division than the student's.
+    if kind == "Distillation":
         build("mistral", "cpu", hidden_size=16).save_pretrained(folder / "teacher")
     return folder
 

@@ -30,7 +30,7 @@ def watched(folder, **settings):
         patch.object(Layout, "gather", autospec=True, side_effect=Layout.gather) as gather,
     ):
         trainer = trainer_of(folder, "Distillation", "ddp", 4, **settings)
-        hf.enable(trainer.teacher_models[None], strategy="contiguous")
+        hf.enable(trainer.teacher_models[None], strategy="striped")
         result = finish(trainer, "ddp")
     tokens = sum(call.kwargs["teacher_hidden_states"].shape[1] for call in loss.call_args_list)
     return result, tokens, {call.args[1].shape[-1] for call in gather.call_args_list}

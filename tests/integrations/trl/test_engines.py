@@ -107,6 +107,8 @@ def test_under_fsdp_a_multimodal_models_untied_head_updates_as_in_one_process(tm
     model.lm_head.weight.data *= 2
     model.save_pretrained(tmp_path / "teacher")
     settings = {"per_device_train_batch_size": 4, "given": {"processing_class": tokenizer()}}
+    if kind == "Distillation":  # Sampling leaves the head gathered for the first micro-batch.
+        settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     got, want = (
         ranks.run(2, trained, tmp_path, kind, "fsdp", **settings)[0],
         trained(tmp_path, kind, **settings),

@@ -106,6 +106,20 @@ def test_a_rollout_func_hands_its_own_fields_to_the_rewards(tmp_path, spread_by,
     assert [x["rollout"] for x in each] == rollouts
 
 
+def unlike_rollouts(folder):
+    def roll_out(prompts, trainer):
+        return (counted_rollouts if dist.get_rank() else fixed_rollouts)(prompts, trainer)
+
+    given = {"rollout_func": roll_out, "spread_by": "group"}
+    with pytest.raises(ValueError, match=r"rollout_func returned different fields.*env_mask"):
+        trained(folder, "GRPO", "ddp", per_device_train_batch_size=4, given=given)
+
+
+@slow
+def test_a_mask_that_only_some_ranks_rollouts_return_is_refused(tmp_path):
+    ranks.run(2, unlike_rollouts, save_model(tmp_path, "GRPO"))
+
+
 def sampling_rollouts(prompts, trainer):
     """It samples each prompt in a thread of its own, as concurrent agents would."""
     prompt_ids = [[5 + row % 2, *ids] for row, ids in enumerate(trainer.processing_class(prompts).input_ids)]
@@ -138,7 +152,8 @@ def reward_with_collective(completion_ids, **_):
 def rollouts_with_collective(prompts, trainer):
     accelerator = trainer.accelerator
     places = accelerator.gather(torch.tensor([accelerator.process_index], device=accelerator.device))
-    assert places.tolist() == list(range(accelerator.num_processes)) == [0, 1]
+    assert places.tolist() == list(range(accelerator.num_processes))
+    assert accelerator.num_processes * len(prompts) == 4
     return fixed_rollouts(prompts, trainer)
 
 
@@ -148,7 +163,7 @@ def test_a_collective_works_if_every_rank_has_rows_and_is_refused_otherwise(tmp_
     run = trained, save_model(tmp_path, "GRPO"), "GRPO", "ddp"
     got = ranks.run(2, *run, per_device_train_batch_size=4, given=given | {"spread_by": "group"})[0]
     assert any(x.any() for x in got.update.values())
-    with pytest.raises(ValueError, match=r'torch.distributed.all_gather.*spread_by="completion"'):
+    with pytest.raises(ValueError, match=r'torch.distributed.all_gather_object.*spread_by="completion"'):
         ranks.run(2, *run, per_device_train_batch_size=4, given=given)
 
 
