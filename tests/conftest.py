@@ -30,6 +30,14 @@ def _trimmed_pools():
     ranks.trim_pools()
 
 
+@pytest.fixture
+def however_small():
+    from tests.kernels.sampling import peaked
+
+    with peaked.however_small():
+        yield
+
+
 def runs_gate(config):
     return config.option.markexpr == "gpu_gate"
 

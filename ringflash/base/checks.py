@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+DEFAULT_TOLERANCE = 0.02
+
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """Check `value` and return it as an int. Any kind of integer is taken, but not a bool."""
@@ -66,3 +68,15 @@ def check_shape(name: str, x: Any, *shape: str | int) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}.")
     if x.ndim != len(shape) or any(isinstance(n, int) and x.shape[i] != n for i, n in enumerate(shape)):
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but must be ({', '.join(map(str, shape))}).")
+
+
+def checked_tolerance(sampled_backward: bool | float) -> float:
+    """The tolerance that `sampled_backward` stands for, or 0 for an exact backward pass."""
+    if isinstance(sampled_backward, bool):
+        return DEFAULT_TOLERANCE if sampled_backward else 0.0
+    if not 0 <= real_number("sampled_backward", sampled_backward) < 1:
+        raise ValueError(
+            f"sampled_backward is {sampled_backward}, but must be True, False or a relative error that is at "
+            f"least 0 and less than 1, such as {DEFAULT_TOLERANCE}."
+        )
+    return float(sampled_backward)

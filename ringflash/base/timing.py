@@ -8,6 +8,7 @@ import torch
 
 FORWARD = "ringflash.attention.forward"
 BACKWARD = "ringflash.attention.backward"
+SAMPLE = "ringflash.attention.sample"  # within BACKWARD. Its subject is the share of the tiles kept.
 WAIT = "ringflash.ring.wait"
 
 Range = AbstractContextManager[object]

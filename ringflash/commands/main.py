@@ -43,9 +43,12 @@ COMMANDS = {
     "plan": Command("plan.command", "Predict a job's time, traffic and memory.", takes_recipe=True),
     "tune": Command("tune", "Find the best tiles for this GPU."),
     "doctor": Command("doctor.command", "Check the versions, GPUs, kernels and links."),
-    "verify": Command("verify.command", "Check that a model's gradients on a ring are exact."),
+    "verify": Command(
+        "verify.command", "Check that a model's gradients on a ring are exact.", takes_recipe=True
+    ),
     "bench kernels": Command("bench.kernels", "Time attention on one GPU."),
     "bench ring": Command("bench.ring", "Time attention over a ring."),
+    "bench sampling": Command("bench.sampling", "Time the sampled backward pass on a real model."),
     "bench recurrence": Command("bench.recurrence", "Time a recurrent layer over a ring."),
     "bench plan": Command("bench.plan", "Time the wait for a large ring's plan."),
     "bench train": Command("bench.train", "Time a training step."),

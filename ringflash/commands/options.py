@@ -18,7 +18,11 @@ from ringflash.commands import recipes
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
-_SWITCH_OR_AUTO = bool | typing.Literal["auto"]
+# The switches that may take a value: how the help shows it, and the words that are one.
+_VALUED_SWITCHES: dict[Any, tuple[str, str]] = {
+    bool | typing.Literal["auto"]: ("[auto]", "auto"),
+    bool | float: ("[TOLERANCE]", r"[-+]?[.\d]+(e[-+]?\d+)?%?"),
+}
 
 
 def parse(
@@ -78,13 +82,14 @@ class _Parser(jsonargparse.ArgumentParser):
         self.add_class_arguments(options, as_group=False, as_positional="run" in self.hints, skip={"recipe"})
 
     def with_value(self, word: str, following: str) -> str:
-        """Spell out the value of a switch that may also be `auto`, so that it swallows no recipe's name."""
+        """Spell out the value of a switch that may also take one, so that it swallows no recipe's name."""
         name = word.removeprefix("--no-").removeprefix("--")
-        if word == name or self.hints.get(name.replace("-", "_")) != _SWITCH_OR_AUTO:
+        hint = self.hints.get(name.replace("-", "_"))
+        if word == name or hint not in _VALUED_SWITCHES:
             return word
         if word != f"--{name}":
             return f"--{name}=false"
-        return word if following == "auto" else f"{word}=true"
+        return word if re.fullmatch(_VALUED_SWITCHES[hint][1], following) else f"{word}=true"
 
     def add_argument(self, *names: str, **settings: Any) -> Any:
         if hint := self.hints.get(names[0].removeprefix("--")):
@@ -105,8 +110,8 @@ def _syntax(hint: Any) -> dict[str, Any]:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint is bool:
         return {"action": jsonargparse.ActionYesNo(no_prefix="no-")}
-    if hint == _SWITCH_OR_AUTO:
-        return {"type": hint, "metavar": "[auto]"}
+    if hint in _VALUED_SWITCHES:
+        return {"type": hint, "metavar": _VALUED_SWITCHES[hint][0]}
     if origin is tuple:  # A repeated flag adds to a list of any length, and replaces one of a fixed length.
         return {**_syntax(parts[0]), "nargs": "+", **({"action": "extend"} if ... in parts else {})}
     return {"choices": parts} if origin is typing.Literal else {"type": hint}

@@ -66,7 +66,13 @@ class ForwardAccumulator:
         self._finished = False
 
     def add_block(
-        self, k: Tensor, v: Tensor, masks: Sequence[BlockMask], positions: Tensor | None, last: bool = False
+        self,
+        k: Tensor,
+        v: Tensor,
+        masks: Sequence[BlockMask],
+        positions: Tensor | None,
+        last: bool = False,
+        shares: Tensor | None = None,
     ) -> None:
         """Merge one block. For the `last` one, the kernel writes the result, saving a pass over memory."""
         if early := self._queries.early:
@@ -74,7 +80,7 @@ class ForwardAccumulator:
         if not (k.numel() and self._queries.q.numel()):
             return
         for mask in masks:
-            keys = _keys(k, v, mask, self._params, positions)
+            keys = Keys(k, v, mask, *_per_key(self._params, positions), shares=shares)
             if mask.blind_queries is not None:
                 self._add_block_with_blind_queries(keys, mask.blind_queries[:, None])
             elif last and mask is masks[-1]:
@@ -122,6 +128,11 @@ class BackwardAccumulator:
         self._stats = self._backend.row_stats(result, dout, dlse)
         self._dq = self._backend.new_query_sums(q)
 
+    @property
+    def delta(self) -> Tensor:
+        """rowsum(dout * out) - dlse, as (batch, heads, queries)."""
+        return self._stats[:, :, 1, : self._dout.shape[1]]
+
     def add_block(
         self,
         k: Tensor,
@@ -130,6 +141,7 @@ class BackwardAccumulator:
         positions: Tensor | None,
         dk: Tensor,
         dv: Tensor,
+        levels: Tensor | None = None,
     ) -> None:
         """Add one block's share to dq, and to its `dk` and `dv`; see `Gradients`."""
         if not (k.numel() and self._dq.numel()):
@@ -144,7 +156,8 @@ class BackwardAccumulator:
                 stats[:, :, 0, : mask.blind_queries.shape[1]].masked_fill_(
                     mask.blind_queries[:, None], math.inf
                 )
-            keys, sums = _keys(k, v, mask, self._params, positions), Gradients(self._dq, dk, dv)
+            keys = Keys(k, v, mask, *_per_key(self._params, positions), levels=levels)
+            sums = Gradients(self._dq, dk, dv)
             self._backend.backward(self._queries, keys, self._params, self._dout, stats, sums)
 
     def result(self) -> tuple[Tensor, Tensor | None]:
@@ -166,14 +179,16 @@ def _queries(q: Tensor, params: AttentionParams, positions: Tensor | None) -> Qu
     assert positions is not None
     positions = pad(positions, (0, -len(positions) % LARGEST_TILE))
     heads = range(params.first_head, params.first_head + q.shape[2])
-    codes = None if params.seed is None else dropout.query_codes(params.seed, len(q), heads, positions)
+    seed = params.dropout_seed
+    codes = None if seed is None else dropout.query_codes(seed, len(q), heads, positions)
     return Queries(q, q.dtype, None if params.slopes is None else positions.float(), codes)
 
 
-def _keys(k: Tensor, v: Tensor, mask: BlockMask, params: AttentionParams, positions: Tensor | None) -> Keys:
+def _per_key(params: AttentionParams, positions: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """`Keys.positions` and `Keys.codes`."""
     if not params.needs_positions:
-        return Keys(k, v, mask, None, None)
+        return None, None
     assert positions is not None
     positions = pad(positions, (0, LARGEST_TILE))
-    codes = None if params.seed is None else dropout.key_codes(params.seed, positions)
-    return Keys(k, v, mask, None if params.slopes is None else positions.float(), codes)
+    codes = None if params.dropout_seed is None else dropout.key_codes(params.dropout_seed, positions)
+    return None if params.slopes is None else positions.float(), codes

@@ -18,6 +18,12 @@ LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # the maximum of no scores: finite, so that a query without keys gives no NaN
 LARGEST_TILE = TILE  # Positions, dropout's codes and stats are padded so that kernels can read whole tiles
 
+# A sampled backward pass computes or skips tiles of this size, whatever those of the kernels are.
+TILE_QUERIES, TILE_KEYS = 64, 128
+SKIPPED = 255  # in place of a level
+SHARE_GROUP, SHARE_UNIT = 16, 2**20  # See `Keys`.
+WHOLE_SHARE = SHARE_UNIT * TILE_QUERIES / SHARE_GROUP**0.5  # of a tile that has all its queries' weight
+
 
 class AttentionParams(NamedTuple):
     """How a call turns q . k into weights. Scale, softcap, ALiBi, sinks and dropout apply in that order."""
@@ -27,16 +33,21 @@ class AttentionParams(NamedTuple):
     slopes: Tensor | None = None  # fp32 (batch, heads), contiguous
     sinks: Tensor | None = None  # fp32 (heads,), contiguous
     dropout: float = 0.0  # Kernels only drop weights: the caller scales up the output.
-    seed: Tensor | None = None  # one int64 on the device, where there is dropout
+    seed: Tensor | None = None  # one int64 on the device, for dropout and for sampling
     deterministic: bool = False
     first_head: int = 0  # the number of this block's first head among all the call's heads
     fp8: bool = False  # the forward kernel gets q, k and v as `fp8.quantize` makes them
+    tolerance: float = 0.0  # the relative error of a sampled backward pass, or 0 for an exact one
 
     def check_length(self, tokens: int) -> None:
         if self.slopes is not None and tokens > 2**24:
             raise ValueError(
                 f"ALiBi's positions are fp32, so it takes at most {2**24:,} tokens, not {tokens:,}."
             )
+
+    @property
+    def dropout_seed(self) -> Tensor | None:
+        return self.seed if self.dropout else None
 
     @property
     def needs_positions(self) -> bool:
@@ -52,11 +63,20 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
+    """A block of keys. For sampling, `shares` and `levels` are (batch, heads, tiles of queries, of keys).
+
+    A query's share in a tile is the tile's weight over that of all its keys so far, going from the last key
+    to the first. For each SHARE_GROUP queries, forward adds the L2 norm of their shares, times SHARE_UNIT,
+    and 2 more to mark the tile as unmasked. Integers make that sum the same in any order.
+    """
+
     k: Tensor
     v: Tensor
     mask: BlockMask
     positions: Tensor | None  # fp32 (padded keys,), for ALiBi
     codes: Tensor | None  # int32 (padded keys,), for dropout
+    shares: Tensor | None = None  # int32, for forward to add to
+    levels: Tensor | None = None  # uint8: backward counts a tile 2^level times, unless it is SKIPPED
 
 
 class State(NamedTuple):
@@ -123,8 +143,8 @@ class Backend(Protocol):
     def writes_key_gradients(self, q: Tensor, k: Tensor, mask: BlockMask, params: AttentionParams) -> bool:
         """Whether `backward` also takes dk and dv in the inputs' dtype, which it then overwrites.
 
-        Where a block is the only one, that saves three passes over memory. Keys that no query sees may be
-        left unwritten.
+        Where a block is the only one, that saves three passes over memory. Keys that no query sees, or
+        whose tiles are all skipped, may be left unwritten.
         """
 
     def backward(
@@ -154,6 +174,7 @@ class BackwardInputs(NamedTuple):
     result: Result
     dout: Tensor
     dlse: Tensor | None
+    record: Tensor | None = None  # what forward wrote there, if backward is to sample
 
 
 class InputGradients(NamedTuple):
@@ -174,9 +195,19 @@ class Attention(Protocol):
     def shared_seed(self, seed: Tensor) -> Tensor:
         """The dropout seed to use, given the one that this process drew."""
 
+    def is_worth_sampling(self, q: Tensor) -> bool:
+        """Whether a sampled backward pass could be faster. All ranks give the same answer."""
+
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend
-    ) -> Result: ...
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        params: AttentionParams,
+        backend: Backend,
+        record: Tensor | None = None,
+    ) -> Result:
+        """Attend, and fill `record`, which has `sampling.record.record_size` bytes."""
 
     def backward(
         self, inputs: BackwardInputs, params: AttentionParams, backend: Backend

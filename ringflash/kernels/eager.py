@@ -6,12 +6,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringflash.base.masks.spec import BlockMask
 from ringflash.kernels.common import dropout
 from ringflash.kernels.contract import (
     LOG2_E,
     LOWEST,
+    SHARE_GROUP,
+    SHARE_UNIT,
+    SKIPPED,
+    TILE_KEYS,
+    TILE_QUERIES,
     AttentionParams,
     Gradients,
     Keys,
@@ -41,6 +47,10 @@ def forward(
 ) -> None:
     state = before or clear(after if isinstance(after, State) else new_state(after))
     with torch.autocast(queries.q.device.type, enabled=False):
+        if keys.shares is not None:
+            log_total = (state.m + state.l.log2()) / LOG2_E
+            for tile in reversed(list(_tiles(keys))):
+                _add_shares(_scores(queries, keys, params, tile)[0], tile, log_total, keys.shares)
         for tile in _tiles(keys):
             _forward_tile(queries, keys, params, tile, state)
     if isinstance(after, Result):
@@ -121,6 +131,26 @@ def _forward_tile(queries: Queries, keys: Keys, params: AttentionParams, tile: _
     o.mul_(decay[..., None]).add_(_masked_matmul(p, _heads_first(keys.v, tile.columns), tile.hidden))
 
 
+def _add_shares(s: Tensor, tile: _Tile, log_total: Tensor, shares: Tensor) -> None:
+    """Add to `Keys.shares`. `log_total` is each query's natural LSE over its keys so far, and is updated."""
+    margins = tile.columns.start % TILE_KEYS, -tile.columns.stop % TILE_KEYS, 0, -s.shape[2] % TILE_QUERIES
+    log_weights = pad(s / LOG2_E, margins, value=-math.inf).unflatten(3, (-1, TILE_KEYS)).logsumexp(4)
+    before = pad(log_total[..., tile.rows], margins[2:])[..., None]
+    log_totals = log_weights.flip(3).logcumsumexp(3).flip(3).logaddexp(before)
+    log_total[..., tile.rows] = log_totals[..., : s.shape[2], 0]
+    norms = (log_weights - log_totals).exp().nan_to_num().unflatten(2, (-1, SHARE_GROUP)).norm(dim=3)
+    amounts = ((norms * SHARE_UNIT).int() + 2).unflatten(2, (-1, TILE_QUERIES // SHARE_GROUP)).sum(3)
+    rest = shares[..., tile.rows.start // TILE_QUERIES :, tile.columns.start // TILE_KEYS :]
+    rest[..., : amounts.shape[2], : amounts.shape[3]] += amounts
+
+
+def _factors(levels: Tensor, tile: _Tile) -> Tensor:
+    """How many times a sampled backward pass counts each pair. This back end still computes them all."""
+    rows, columns = (torch.arange(x.start, x.stop, device=levels.device) for x in tile[:2])
+    levels = levels[:, :, rows[:, None] // TILE_QUERIES, columns // TILE_KEYS]
+    return torch.where(levels == SKIPPED, 0.0, levels.float().exp2())
+
+
 def _backward_tile(
     queries: Queries,
     keys: Keys,
@@ -135,6 +165,8 @@ def _backward_tile(
     lse, delta = stats[..., tile.rows, None].unbind(2)
     s, cap_slope = _scores(queries, keys, params, tile)
     p = s.sub_(lse).exp2_()
+    if keys.levels is not None:
+        p *= _factors(keys.levels, tile)
     ds = _drop(_gqa_matmul(do, v.mT), queries, keys, params, tile).sub_(delta).mul_(p)
     if cap_slope is not None:
         ds *= cap_slope

@@ -20,9 +20,10 @@ JOB_METRICS = {
     "tokens": "The step's real tokens, counted once.",
     "step_seconds": "The step's time, without evaluation and saving.",
     "tokens_per_second": "The real tokens that the whole job trains on in a second.",
-    "tflops": "The model's TFLOP/s on each device, without recomputation and masked pairs.",
+    "tflops": "The model's TFLOP/s on each device, without recomputation, masked pairs and skipped tiles.",
     "mfu": "The model's FLOP/s as a fraction of the GPU's peak.",
-    "attention_tflops": "A rank's TFLOP/s while in attention, on unmasked pairs.",
+    "attention_tflops": "A rank's TFLOP/s while in attention, on the unmasked pairs that it computed.",
+    "tiles_kept": "The share of attention's backward pass that was computed, with sampled_backward.",
     "attention_seconds": "The ranks' mean time in attention, its waits included.",
     "wait_seconds": "The ranks' mean time waiting for transfers.",
     "work_imbalance": "The busiest rank's unmasked pairs over the mean.",
@@ -74,6 +75,8 @@ def step_row(step: int, ranks: Columns, scale: Scale, given: Row) -> Row:
         row |= {"tflops": rate / 1e12, **({"mfu": rate / scale.peak_flops} if scale.peak_flops else {})}
     if sum(ranks["pairs"]):
         row |= _attention(ranks)
+    if sum(ranks["sampled_flops"]):
+        row["tiles_kept"] = 1 - sum(ranks["skipped_flops"]) / sum(ranks["sampled_flops"])
     row["peak_memory_bytes"] = int(max(ranks["peak_memory_bytes"]))
     measured = {name: ranks[name] for name in RANK_METRICS if all(map(math.isfinite, ranks[name]))}
     row |= {name: fmean(measured[name]) for name in SENSORS if name in measured}

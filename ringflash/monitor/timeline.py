@@ -6,7 +6,7 @@ two marks belongs to the activity that the first one began, and is read once the
 
 import threading
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from ringflash.kernels.local import is_capturing
 from ringflash.ops.autograd import Call
 
 _MOST_MARKS = 4096
+_RANGES = (timing.FORWARD, timing.BACKWARD, timing.SAMPLE, timing.WAIT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,8 @@ class Pass:
 
     backward: bool
     number: int  # among those of its direction in this step
-    flops: int
+    flops: int  # if it computes every tile
+    model_flops: int  # of those, the ones that MFU counts
     kernels: tuple[str, torch.dtype]  # the back end and the dtype, which decide its speed
 
 
@@ -48,8 +50,10 @@ class Totals:
     wait_seconds: float = 0.0
     busy_seconds: float = 0.0  # up to the end of the last pass, without the waits
     pairs: int = 0  # of the forward passes, over all heads
-    attention_flops: int = 0
-    model_flops: int = 0  # for MFU: three forward passes' FLOPs for each backward pass, without recomputation
+    attention_flops: float = 0  # Like the next, it leaves out the tiles that were skipped.
+    model_flops: float = 0  # for MFU: a backward pass counts two forward passes, and the one that it follows
+    sampled_flops: float = 0  # of all tiles, in the backward passes that were allowed to skip some
+    skipped_flops: float = 0
 
 
 class _HostMark:
@@ -92,7 +96,11 @@ class Timeline:
 
     def range(self, name: str, subject: Any) -> timing.Range:
         """Time a range of attention or of waiting. Pass this method to `timing.listening`."""
-        if name not in (timing.FORWARD, timing.BACKWARD, timing.WAIT) or is_capturing(self._device):
+        if name not in _RANGES or is_capturing(self._device):
+            return nullcontext()
+        if name == timing.SAMPLE:
+            if self._latest.attention and not self._latest.paused:
+                self._samples.append((self._latest.attention, subject))
             return nullcontext()
         if name == timing.WAIT:
             return self._doing(waiting=True)
@@ -113,6 +121,7 @@ class Timeline:
         self._mark(self._latest)
         self._marks[-1].wait()
         self._add_up()
+        self._subtract_skipped_tiles()
         totals = self._totals
         self._rates |= {key: self._flops[key] / took for key, took in self._seconds.items() if took}
         self._start_step()
@@ -147,20 +156,32 @@ class Timeline:
     def _start_step(self) -> None:
         self._totals = Totals()
         self._numbers = [0, 0]  # of the forward and the backward passes
-        self._flops: Counter[tuple[str, torch.dtype]] = Counter()
+        self._samples: list[tuple[Pass, torch.Tensor]] = []  # with the share of its tiles that each kept
+        self._flops: dict[tuple[str, torch.dtype], float] = defaultdict(float)
         self._seconds: dict[tuple[str, torch.dtype], float] = {}
 
     def _count(self, call: Call, run: Attention, backend: Backend, backward: bool) -> Pass:
         pairs, dim, value_dim = run.pair_count(call.q), call.q.shape[3], call.v.shape[3]
         flops = 2 * pairs * (3 * dim + 2 * value_dim if backward else dim + value_dim)
-        attention = Pass(backward, self._numbers[backward], flops, (backend.NAME, call.q.dtype))
+        model_flops = 2 * pairs * (dim + value_dim) * (2 if backward else 1)
+        attention = Pass(backward, self._numbers[backward], flops, model_flops, (backend.NAME, call.q.dtype))
         self._numbers[backward] += 1
         if not self._latest.paused:
             self._flops[attention.kernels] += flops
             self._totals.attention_flops += flops
             self._totals.pairs += 0 if backward else pairs
-            self._totals.model_flops += 6 * pairs * (dim + value_dim) if backward else 0
+            self._totals.model_flops += 1.5 * model_flops if backward else 0
+            self._totals.sampled_flops += flops if backward and call.tolerance else 0
         return attention
+
+    def _subtract_skipped_tiles(self) -> None:
+        shares = torch.stack([kept for _, kept in self._samples]).tolist() if self._samples else []
+        for (attention, _), kept in zip(self._samples, shares, strict=True):
+            skipped = (1 - kept) * attention.flops
+            self._flops[attention.kernels] -= skipped
+            self._totals.attention_flops -= skipped
+            self._totals.skipped_flops += skipped
+            self._totals.model_flops -= (1 - kept) * attention.model_flops
 
     def _add_up(self) -> None:
         while len(self._marks) > 1 and self._marks[1].is_passed():

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringflash.base.checks import checked_softcap, flag, instance_of, real_number, whole_number
+from ringflash.base.checks import (
+    checked_softcap,
+    checked_tolerance,
+    flag,
+    instance_of,
+    real_number,
+    whole_number,
+)
 from ringflash.base.masks.spans import Spans, is_integer_tensor
 from ringflash.distributed.dtensors import HeadShards, is_dtensor
 from ringflash.kernels.choice import checked_backend, is_fp8
 from ringflash.kernels.contract import DTYPES
+from ringflash.kernels.sampling.record import record_size
 from ringflash.ops.autograd import Call, attend
 from ringflash.ring import Layout
 
@@ -34,6 +42,7 @@ def attention(
     seed: int | None = None,
     precision: str | None = None,
     deterministic: bool = False,
+    sampled_backward: bool | float = False,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
@@ -55,10 +64,12 @@ def attention(
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * distance from each score.
         sinks: (heads,). One more logit in each softmax, with no value. It gets a gradient.
         dropout: the probability of dropping each weight.
-        seed: fixes dropout's mask. By default it is drawn from torch's generator.
+        seed: fixes dropout's mask and the sample of tiles. By default it is drawn from torch's generator.
         precision: "fp8" rounds q, k and v to 8 bits, on an H100 or H200. Only the forward pass's q . k
             is computed in 8 bits.
         deterministic: make the gradients the same, bit for bit, in every run.
+        sampled_backward: compute a weighted sample of backward's tiles, which leaves the gradients unbiased.
+            It is True or a tolerance: the relative L2 error to expect in each of dQ, dK and dV. True is 0.02.
         return_lse: also return the log-sum-exp, fp32 (batch, heads, tokens), differentiable.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.
 
@@ -69,19 +80,23 @@ def attention(
     dropout, lengths = _checked_dropout(dropout), checked_documents(documents, layout)
     handle = None if layout is None else instance_of("layout", layout, Layout).handle
     sinks, slopes = _per_head("sinks", sinks, q), _checked_slopes(alibi_slopes, q)
-    dropout_seed, shards = _seed(seed, dropout, q.device), None
+    tolerance = checked_tolerance(sampled_backward)
+    # The seed is drawn even without gradients, so that a recomputation finds the generator in the same state.
+    own_seed, shards = _seed(seed, bool(dropout or tolerance), q.device), None
+    if not torch.is_grad_enabled():
+        tolerance, own_seed = 0.0, own_seed if dropout else None
     if is_dtensor(q) or is_dtensor(k) or is_dtensor(v) or is_dtensor(sinks) or is_dtensor(slopes):
         shards = HeadShards(q, k, v, () if layout is None else layout.ring.comm.ranks)
         q, k, v = shards.of_inputs(q, k, v)
         sinks, slopes = shards.of_last_dimension(sinks), shards.of_last_dimension(slopes)
-        dropout_seed = None if dropout_seed is None else shards.own_seed(dropout_seed)
+        own_seed = None if own_seed is None else shards.own_seed(own_seed)
     call = Call(
         q,
         k,
         v,
         sinks=sinks,
         slopes=slopes,
-        seed=dropout_seed,
+        seed=own_seed,
         documents=lengths,
         layout=handle,
         spans=None if spans is None else instance_of("spans", spans, Spans)._handle,
@@ -93,6 +108,8 @@ def attention(
         seed_is_random=seed is None,
         fp8=is_fp8(precision),
         deterministic=flag("deterministic", deterministic),
+        tolerance=tolerance,
+        record_size=record_size(q, v, 1 if layout is None else layout.ring.size) if tolerance else 0,
         backend=checked_backend(backend),
     )
     return_lse = flag("return_lse", return_lse)
@@ -203,14 +220,14 @@ def _checked_dropout(dropout: float) -> float:
     return float(dropout)
 
 
-def _seed(seed: int | None, dropout: float, device: torch.device) -> Tensor | None:
-    """Dropout's seed. It is drawn on the device, so that each replay of a CUDA graph gets a new one."""
+def _seed(seed: int | None, is_needed: bool, device: torch.device) -> Tensor | None:
+    """The call's seed. It is drawn on the device, so that each replay of a CUDA graph gets a new one."""
     if seed is None:
-        return torch.randint(2**62, (1,), device=device) if dropout else None
+        return torch.randint(2**62, (1,), device=device) if is_needed else None
     seed = whole_number("seed", seed)
     if seed >= 2**64:
         raise ValueError(f"seed must be less than 2**64, not {seed}.")
-    return torch.full((1,), seed - 2**64 if seed >= 2**63 else seed, device=device) if dropout else None
+    return torch.full((1,), seed - 2**64 if seed >= 2**63 else seed, device=device) if is_needed else None
 
 
 def checked_documents(documents: Any, layout: Any) -> Tensor | None:

@@ -49,6 +49,8 @@ class Call(NamedTuple):
     seed_is_random: bool
     fp8: bool
     deterministic: bool
+    tolerance: float  # of a sampled backward pass, or 0
+    record_size: int  # the bytes that forward keeps for that
     backend: str | None
 
     def resolve(self) -> tuple[Attention, AttentionParams, Backend]:
@@ -67,8 +69,14 @@ class Call(NamedTuple):
             self.seed,
             deterministic,
             fp8=self.fp8,
+            tolerance=self.tolerance,
         )
         backend = choose_backend(self.q, self.v, self.backend, self.fp8)
+        if self.tolerance and deterministic and backend.NAME == "hopper":
+            raise ValueError(
+                "The hopper back end cannot make sampled_backward deterministic, which `deterministic` or "
+                "torch.use_deterministic_algorithms asks for. Drop one, or pass backend='portable'."
+            )
         if self.layout is None:
             return local_attention(mask, self.q, self.k), params, backend
         compared = params._replace(seed=None) if self.seed_is_random else params
@@ -81,7 +89,8 @@ _SEED = Call._fields.index("seed")
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? seed, Tensor? documents, "
     "Tensor? layout, Tensor? spans, bool causal, SymInt? window, float scale, float? softcap, "
-    "float dropout, bool seed_is_random, bool fp8, bool deterministic, str? backend"
+    "float dropout, bool seed_is_random, bool fp8, bool deterministic, float tolerance, "
+    "SymInt record_size, str? backend"
 )
 
 ForwardPass = Callable[[Call], list[Tensor]]
@@ -93,8 +102,9 @@ _wrappers: ContextVar[tuple[Wrapper, ...]] = ContextVar("wrappers", default=())
 def intercept(wrapper: Wrapper) -> Iterator[None]:
     """In this thread, run `wrapper(forward_pass, call)` in place of `forward_pass(call)`.
 
-    Both return [out, lse], and the seed that was used where there is dropout. These tensors join the
-    autograd graph, so a wrapper that stores them must `detach()` them, and again when it returns them.
+    Both return [out, lse]. With dropout or sampling they add the seed that was used, and with sampling the
+    record. These tensors join the autograd graph, so a wrapper that stores them must `detach()` them, and
+    again when it returns them.
     """
     token = _wrappers.set((*_wrappers.get(), wrapper))
     try:
@@ -139,9 +149,16 @@ def _forward_pass(call: Call) -> list[Tensor]:
         with timing.timed(timing.FORWARD, (call, attention, backend)):
             if call.seed is None:
                 return list(attention.forward(call.q, call.k, call.v, params, backend))
-            seed = attention.shared_seed(call.seed) if call.seed_is_random else call.seed
-            result = attention.forward(call.q, call.k, call.v, params._replace(seed=seed), backend)
-            return [*result, seed.clone()]
+            seed = attention.shared_seed(call.seed) if call.seed_is_random and call.dropout else call.seed
+            records, params = _new_records(call), params._replace(seed=seed)
+            record = records[0] if records and attention.is_worth_sampling(call.q) else None
+            result = attention.forward(call.q, call.k, call.v, params, backend, record)
+            return [*result, seed.clone(), *records]
+
+
+def _new_records(call: Call) -> list[Tensor]:
+    """The record, if the call asks for sampling. A trace cannot tell whether it will be filled."""
+    return [call.q.new_empty(call.record_size, dtype=torch.uint8)] if call.tolerance else []
 
 
 def _wrapped_forward_pass() -> ForwardPass:
@@ -152,7 +169,7 @@ def _wrapped_forward_pass() -> ForwardPass:
 
 
 def _backward_pass(
-    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, record: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     call = Call(*arguments)
     if call.dropout:  # The weights are exp(score - lse). lse itself has no factor, so dlse must cancel it.
@@ -160,7 +177,8 @@ def _backward_pass(
     with torch.cuda.device_of(call.q):
         attention, params, backend = call.resolve()
         with timing.timed(timing.BACKWARD, (call, attention, backend)):
-            inputs = BackwardInputs(call.q, call.k, call.v, Result(out, lse), dout, dlse)
+            record = record if call.tolerance and attention.is_worth_sampling(call.q) else None
+            inputs = BackwardInputs(call.q, call.k, call.v, Result(out, lse), dout, dlse, record)
             dq, dk, dv, dsinks = attention.backward(inputs, params, backend)
     return [dq, dk, dv] if dsinks is None else [dq, dk, dv, dsinks]
 
@@ -172,10 +190,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
-    out, lse, q, k, v, sinks, slopes, *seed = ctx.saved_tensors
+    out, lse, q, k, v, sinks, slopes, seed, record, *_ = *ctx.saved_tensors, None, None
     dout = torch.zeros_like(out) if gradients[0] is None else gradients[0]
-    arguments = q, k, v, sinks, slopes, seed[0] if seed else None, *ctx.rest
-    results = (_backward_op if _traced() else _backward_pass)(out, lse, dout, gradients[1], *arguments)
+    arguments = q, k, v, sinks, slopes, seed, *ctx.rest
+    backward_pass = _backward_op if _traced() else _backward_pass
+    results = backward_pass(out, lse, dout, gradients[1], record, *arguments)
     return (*results, *[None] * (len(arguments) - len(results)))
 
 
@@ -204,7 +223,7 @@ _forward_op = host_operator(
 _backward_op = host_operator(
     "ringflash::attention_backward",
     _backward_pass,
-    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor? record, {_ARGUMENTS}) -> Tensor[]",
 )
 _forward_op.register_autograd(_differentiate, setup_context=_save)
 
@@ -215,10 +234,12 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     batch, tokens, heads, _ = call.q.shape
     out = call.q.new_empty(batch, tokens, heads, call.v.shape[3])
     lse = call.q.new_empty(batch, heads, tokens, dtype=torch.float32)
-    return [out, lse] if call.seed is None else [out, lse, torch.empty_like(call.seed)]
+    return [out, lse] if call.seed is None else [out, lse, torch.empty_like(call.seed), *_new_records(call)]
 
 
 @_backward_op.register_fake
-def _backward_shapes(out: Tensor, lse: Tensor, dout: Tensor, dlse: Any, *arguments: Any) -> list[Tensor]:
+def _backward_shapes(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Any, record: Any, *arguments: Any
+) -> list[Tensor]:
     call = Call(*arguments)
     return [x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks) if x is not None]

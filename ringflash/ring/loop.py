@@ -14,6 +14,8 @@ from ringflash.distributed.signatures import CallSignature, MessageTag
 from ringflash.distributed.transport import Communicator
 from ringflash.kernels.accumulators import BackwardAccumulator, ForwardAccumulator, encode_kv
 from ringflash.kernels.contract import AttentionParams, Backend, BackwardInputs, InputGradients, Result
+from ringflash.kernels.sampling.levels import Peers, draw_levels
+from ringflash.kernels.sampling.record import is_worth_sampling, recording
 from ringflash.ring.kv_exchange import GradReducer, KVPrefetcher, P2PBatch
 from ringflash.ring.plan.ring_plan import RingPlan
 
@@ -25,7 +27,15 @@ class RingAttention(NamedTuple):
     plan: RingPlan
     signature: CallSignature
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        params: AttentionParams,
+        backend: Backend,
+        record: Tensor | None = None,
+    ) -> Result:
         """Merge every block that this rank's queries see into one (m, l, O) state."""
         plan = self.plan
         q, k, v = plan.live.zero_padding(q, k, v)
@@ -33,11 +43,14 @@ class RingAttention(NamedTuple):
         accumulator = ForwardAccumulator(
             backend, q, v.shape[3], params, plan.steps[0].positions, plan.last_blocks
         )
-        with in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature):
+        with (
+            in_same_call(self.comm, q.device, "begin step 0 of the forward pass", self.signature),
+            recording(record, q, self._block_lengths()) as shares,
+        ):
             for n, step in enumerate(plan.steps):
                 block, transfers = kv.block(n), kv.transfers_for(n + 1)
                 with self._overlap(transfers, f"finish step {n} of the forward pass"):
-                    accumulator.add_block(*block, step.masks, step.positions, last=n == plan.last_block)
+                    accumulator.add_block(*block, step.masks, step.positions, n == plan.last_block, shares[n])
         return accumulator.result()
 
     def backward(
@@ -48,20 +61,24 @@ class RingAttention(NamedTuple):
         kv_dtype: torch.dtype | None = None,  # of dk and dv, for a caller that goes on adding to them
     ) -> InputGradients:
         """Fetch the same blocks again. dQ stays here; each block's dK and dV go home during the next step."""
-        q, k, v, result, dout, dlse = inputs
+        q, k, v, result, dout, dlse, record = inputs
         plan = self.plan
         q, k, v = plan.live.zero_padding(q, k, v)
         dout = zero_padding(dout, plan.live.queries)
         kv, dkv = KVPrefetcher(plan, encode_kv(k, v, params)), GradReducer(plan, (k, v))
         accumulator = BackwardAccumulator(backend, q, result, dout, dlse, params, plan.steps[0].positions)
         with in_same_call(self.comm, q.device, "begin step 0 of the backward pass", self.signature):
+            inputs = BackwardInputs(q, k, v, result, dout, dlse, record)
+            peers = Peers(self.comm.rank, self._stack)
+            levels = draw_levels(inputs, accumulator, params, self._block_lengths(), peers)
             for n, step in enumerate(plan.backward_steps):
                 block, transfers = kv.block(n), kv.transfers_for(n + 1)
                 transfers = transfers.joined(dkv.transfers_home(n - 1))
                 with self._overlap(transfers, f"finish step {n} of the backward pass"):
-                    accumulator.add_block(*block, step.masks, step.positions, *dkv.buffers(n))
+                    own_levels = levels[n if plan.is_remote(n) else 0]
+                    accumulator.add_block(*block, step.masks, step.positions, *dkv.buffers(n), own_levels)
                 dkv.add_received(n - 1)
-        del kv  # Freeing each buffer before the next rounding lowers the peak memory.
+        del kv, levels, own_levels  # Freeing each buffer before the next rounding lowers the peak memory.
         dk, dv = (x.to(dtype=kv_dtype or k.dtype, copy=True) for x in dkv.totals)
         del dkv
         dq, dsinks = accumulator.result()
@@ -70,10 +87,20 @@ class RingAttention(NamedTuple):
     def pair_count(self, q: Tensor) -> int:
         return int(self.plan.pairs.expand(len(q)).sum()) * q.shape[2]
 
+    def is_worth_sampling(self, q: Tensor) -> bool:
+        return is_worth_sampling(q, self.plan.partition.tokens / self.comm.size, self.plan.mean_span)
+
     def shared_seed(self, seed: Tensor) -> Tensor:
         """Return the seed of the ring's first rank, offset by its rank in the job so that rings differ."""
         purpose = "share the dropout seed before step 0 of the forward pass"
         return self.comm.all_gather(seed + self.comm.ranks[0] * 0x9E3779B97F, purpose)[0]
+
+    def _block_lengths(self) -> list[int]:
+        return [step.positions.shape[0] for step in self.plan.steps]
+
+    def _stack(self, x: Tensor) -> Tensor:
+        tag = MessageTag.of("choose the tiles before step 0 of the backward pass", self.signature)
+        return torch.stack(self.comm.all_gather(x, tag))
 
     @contextmanager
     def _overlap(self, transfers: P2PBatch, purpose: str) -> Iterator[None]:

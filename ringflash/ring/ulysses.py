@@ -28,14 +28,22 @@ class UlyssesAttention:
         self._first_rank = rank - self._member
         self._counts = partition.counts[self._first_rank : self._first_rank + self._size]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, backend: Backend) -> Result:
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        params: AttentionParams,
+        backend: Backend,
+        record: Tensor | None = None,
+    ) -> Result:
         q, k, v = self._seq_to_heads("forward", q, *self._repeated(q, k, v))
-        result = self._ring.forward(q, k, v, self._for_own_heads(params, q.shape[2]), backend)
+        result = self._ring.forward(q, k, v, self._for_own_heads(params, q.shape[2]), backend, record)
         out, lse = self._heads_to_seq("forward", result.out, _tokens_first(result.lse))
         return Result(out, _heads_first(lse))
 
     def backward(self, inputs: BackwardInputs, params: AttentionParams, backend: Backend) -> InputGradients:
-        q, k, v, result, dout, dlse = inputs
+        q, k, v, result, dout, dlse, record = inputs
         heads, kv_heads, plan = q.shape[2], k.shape[2], self._ring.plan
         if plan.live.queries is not None:
             dout = zero_padding(dout, plan.live.queries[:, plan.partition.rows_in_group(plan.rank)])
@@ -48,7 +56,7 @@ class UlyssesAttention:
         result, params = Result(dout.new_zeros(dout.shape), lse), self._for_own_heads(params, q.shape[2])
         is_repeated = kv_head_copies(heads, kv_heads, self._size) > 1
         kv_dtype = torch.float32 if is_repeated else None  # Copies are summed before they are rounded.
-        inputs = BackwardInputs(q, k, v, result, dout, dlse)
+        inputs = BackwardInputs(q, k, v, result, dout, dlse, record)
         dq, dk, dv, dsinks = self._ring.backward(inputs, params, backend, kv_dtype)
         dq, dk, dv = self._heads_to_seq("backward", dq, dk, dv)
         if is_repeated:
@@ -59,6 +67,9 @@ class UlyssesAttention:
 
     def pair_count(self, q: Tensor) -> int:
         return self._ring.pair_count(q) // self._size
+
+    def is_worth_sampling(self, q: Tensor) -> bool:
+        return self._ring.is_worth_sampling(q)
 
     def shared_seed(self, seed: Tensor) -> Tensor:
         return self._ring.shared_seed(seed)

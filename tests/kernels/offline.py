@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 from ringflash.base.masks.spec import MaskSpec
 from ringflash.kernels.contract import AttentionParams, BackwardInputs
 from ringflash.kernels.local import LocalAttention
+from ringflash.kernels.sampling.record import record_size
 
 SHARED_BYTES = {
     "sm_80": 166912,
@@ -40,6 +41,7 @@ OPTIONS = {
     "dropout": {"dropout": 0.1, "seed": torch.tensor([1])},
     "fp8": {"fp8": True},
     "deterministic": {"deterministic": True},
+    "sampled": {"tolerance": 0.02, "seed": torch.tensor([1])},
 }
 
 
@@ -76,8 +78,9 @@ def launch(backend, case, tokens=256, mask=None):
     )
     q, k, v = (torch.zeros(1, tokens, *s, dtype=dtype) for s in ((8, dims[0]), (2, dims[0]), (2, dims[-1])))
     plan = LocalAttention(mask or MaskSpec(causal=True), 1, tokens, tokens, q.device)
-    result = plan.forward(q, k, v, params, backend)
-    plan.backward(BackwardInputs(q, k, v, result, result.out, None), params, backend)
+    record = torch.zeros(record_size(q, v, 1), dtype=torch.uint8) if params.tolerance else None
+    result = plan.forward(q, k, v, params, backend, record)
+    plan.backward(BackwardInputs(q, k, v, result, result.out, None, record), params, backend)
 
 
 def launch_decoding(case):

@@ -25,6 +25,7 @@ def test_hopper_compiles_for_every_kind_of_call(triton):
         "192-128/alibi",
         "512",
         "128/fp8",
+        "128/sampled",
     ]
     kernels = assert_fit("hopper", "sm_90", *cases, "--loops", triton=triton)
     loops = [

@@ -14,6 +14,7 @@ from torch import Tensor
 from ringflash.commands.bench.cases import Case
 
 MODULES = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
+IN_TRANSFORMERS = {"fa3": "flash_attention_3", "fa4": "flash_attention_4"}
 
 
 @functools.cache
@@ -27,6 +28,15 @@ def installed(name: str) -> ModuleType | None:
 
 def boundaries(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def causal(name: str, scale: float) -> Callable[..., Tensor]:
+    library: Any = installed(name)
+    return lambda *inputs: _output(library.flash_attn_func(*inputs, causal=True, softmax_scale=scale))
+
+
+def _output(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def attention(name: str, case: Case, device: torch.device) -> Callable[..., Tensor] | None:
@@ -51,8 +61,8 @@ def attention(name: str, case: Case, device: torch.device) -> Callable[..., Tens
 
     def attend(*inputs: Tensor) -> Tensor:
         qkv = [x.detach().to(torch.float8_e4m3fn) for x in inputs] if "fp8" in case.switches else inputs
-        out = function(*(x.flatten(0, 1) if case.mask.documents else x for x in qkv), **given, **window)
-        out = out[0] if isinstance(out, tuple) else out
+        rows = (x.flatten(0, 1) if case.mask.documents else x for x in qkv)
+        out = _output(function(*rows, **given, **window))
         return out.unflatten(0, inputs[0].shape[:2]) if case.mask.documents else out
 
     return attend

@@ -1,6 +1,8 @@
 """Stand-ins for a ring's communicator, to time its compute apart from its transfers."""
 
 import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -49,3 +51,37 @@ class ThrottledCommunicator(Communicator):
             time.sleep(max(due - time.perf_counter(), 0))
 
         return wait_longer
+
+
+class ReplayCommunicator(Communicator):
+    """Lets one process run a ring's ranks in turn, on their real data.
+
+    A rank receives what its peer sent when that last ran, or else zeros. So a call's messages are right once
+    every rank has run it once for each exchange that depends on an earlier one.
+    """
+
+    def __init__(self, size: int, rank: int, sent: dict[Hashable, Tensor]) -> None:
+        super().__init__(tuple(range(size)), rank)
+        self._sent = sent
+        self.is_sending = True  # Turn this off to time the rank.
+
+    def exchange(self, sends: Messages, receives: Messages, tag: MessageTag) -> WaitFunction:
+        if self.is_sending:
+            self._sent |= {(tag.number, self.rank, *to): x.clone() for to, x in _numbered(sends)}
+        for (peer, number), x in _numbered(receives):
+            sent = self._sent.get((tag.number, peer, self.rank, number))
+            x.copy_(x.new_zeros(()) if sent is None else sent)
+        return lambda: None
+
+    def all_gather(self, x: Tensor, tag: MessageTag | str) -> list[Tensor]:
+        key = tag if isinstance(tag, str) else tag.number, x.shape
+        self._sent[key, self.rank] = x
+        return [self._sent.get((key, rank), x) for rank in range(self.size)]
+
+
+def _numbered(messages: Messages) -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """Each message, after its peer and its number among that peer's."""
+    seen: Counter[int] = Counter()
+    for peer, x in messages:
+        seen[peer] += 1
+        yield (peer, seen[peer]), x

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from ringflash.base.checks import checked_tolerance
 from ringflash.base.model_shape import ModelShape
 from ringflash.commands import launch
 from ringflash.commands.train import model
@@ -82,6 +83,8 @@ def describe(options: Options, shape: ModelShape, engine: Engine, ring: Ring, ou
     if shape.attention:
         head_size = max(layer.dim for layer in shape.attention)
         log.info("Attention: %s.", choice.explain(ring.device, dtype, head_size, options.backend, is_fp8))
+    if tolerance := checked_tolerance(options.sampled_backward):
+        log.info("Backward: a sample of attention's tiles, at a tolerance of %g.", tolerance)
     log.info("Folder: %s", out)
 
 

@@ -120,6 +120,7 @@ def build(options: Options, config: Any, settings: Settings, trained: Collection
         offload=options.offload,
         backend=options.backend,
         precision=options.precision,
+        sampled_backward=options.sampled_backward,
         allow_untested=options.allow_untested,
     )
     model.train()

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 
+from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Count, Limits, Natural, NonNegative, Positive, Seed, Tokens
 
 Fraction = Annotated[float, Limits(at_least=0, less_than=1)]
@@ -118,6 +119,9 @@ class Options(Checked):
     """The attention kernels. Default: the fastest that fit."""
     precision: Literal["fp8"] | None = None
     """Run attention's forward pass in FP8, on an H100 or H200."""
+    sampled_backward: bool | float = False
+    """Compute a weighted sample of attention's backward pass, with about this relative error. Alone, the flag
+    means 0.02. The loss stays exact, and the gradient unbiased."""
 
     checkpointing: bool | Literal["auto"] = "auto"
     """Recompute layers in backward, all but their attention: every one, none (--no-checkpointing), or with
@@ -160,6 +164,7 @@ class Options(Checked):
         if self.betas is not None and len(self.betas) != 2:
             raise ValueError(f"betas is {list(self.betas)}, and must be two numbers.")
         self._check_data()
+        checked_tolerance(self.sampled_backward)
         if self.deepspeed and self.engine != "deepspeed":
             raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
         if self.offload and not self.checkpointing:

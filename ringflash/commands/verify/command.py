@@ -1,6 +1,9 @@
-"""`ringflash verify`: whether a model's loss and gradients on a ring are stock Transformers'."""
+"""`ringflash verify`: whether a model's loss and gradients on a ring are stock Transformers'.
 
-from dataclasses import dataclass
+With `--sampled-backward` it shows what that option skips and costs instead.
+"""
+
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,28 +12,35 @@ import torch
 import transformers
 
 from ringflash.base import cgroups
+from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Limits
 from ringflash.commands.loading import load_config, model_class
-from ringflash.commands.verify import shrinking
+from ringflash.commands.train import options as training
+from ringflash.commands.train import recipe
+from ringflash.commands.verify import sampling, shrinking
 from ringflash.commands.verify.gradients import gradient_errors
 from ringflash.distributed import bootstrap, job
 from ringflash.distributed.errors import RingFaultError
 from ringflash.integrations.hf import families
 from ringflash.integrations.hf.parts import ModelParts
+from ringflash.monitor.gpu import is_out_of_memory
 from ringflash.ring import Ring
 
 _TOLERANCE = 2e-3  # Rounding in float32 stays far below it, and a token that is split wrongly far above.
 _BYTES_PER_WEIGHT = 20  # in float32: the weight, two gradients, a flat copy of one, and room to work
+_OF_A_RUN = ("model", "tokens", "trust_remote_code", "sampled_backward", "data", "join")
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    model: str
-    """A model's name or folder."""
+    recipe: str | None = None
+    model: str | None = None
+    """A model's name or folder. Default: the recipe's."""
     ranks: int = 2
     """Processes to start on this machine. They share its GPUs if there are too few."""
-    tokens: Annotated[int, Limits(at_least=16)] = 256
-    """The text tokens of the sample, which has three packed documents, and images if the model takes them."""
+    tokens: Annotated[int, Limits(at_least=16)] | None = None
+    """The text tokens of the sample, which has three packed documents, and images if the model takes them.
+    Default: 256, or with --sampled-backward as for train."""
     shrink: bool = False
     """Check a tiny model of the same architecture even if the weights fit. Its windows are short too."""
     tiled_loss: bool = True
@@ -38,15 +48,61 @@ class Options(Checked):
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
 
+    sampled_backward: bool | float = False
+    """Show the share of tiles that this tolerance keeps, and the gradient's error beside that of bfloat16, on
+    the first sequence that a run would train on. Alone, the flag means 0.02."""
+    data: tuple[str, ...] = ()
+    """The data of that run, as for train. A recipe has the other options for reading it."""
+    join: bool = False
+    """Make each folder of data one document."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.model or self.recipe):
+            raise ValueError("--model is required, unless a recipe gives it.")
+        if checked_tolerance(self.sampled_backward) and (self.shrink or not self.tiled_loss):
+            raise ValueError("--sampled-backward takes neither --shrink nor --no-tiled-loss. Drop one.")
+        if (self.data or self.join) and not self.sampled_backward:
+            raise ValueError("--data and --join need --sampled-backward. Without it, tokens are random.")
+
+    @staticmethod
+    def from_recipe(given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
 
 def main(options: Options) -> None:
     transformers.logging.disable_progress_bar()
+    run = recipe.read(options.recipe)[0] if options.recipe else training.Options()
+    run = replace(run, **{name: getattr(options, name) for name in _OF_A_RUN if getattr(options, name)})
     ring = Ring()
-    model, weights = _model(options, ring)
+    if options.sampled_backward:
+        _show_sampling(run, ring)
+    else:
+        _check_exactness(run, options, ring)
+
+
+def _show_sampling(run: training.Options, ring: Ring) -> None:
+    try:
+        text = sampling.comparison(run, ring)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MemoryError(
+            f"rank {ring.rank} ran out of memory. Each holds all the weights and their gradients in float32. "
+            "Use fewer --tokens, or a smaller model of the same family."
+        ) from None
+    if ring.rank == 0:
+        print(text)
+
+
+def _check_exactness(run: training.Options, options: Options, ring: Ring) -> None:
+    if run.model is None:
+        raise ValueError(f"{options.recipe} names no model. Pass --model.")
+    model, weights = _model(run.model, run.trust_remote_code, options.shrink, ring)
     name = f"{type(model).__name__} ({weights})"
     settings = {"strategy": "zigzag", "tiled_loss": options.tiled_loss, "allow_untested": True}
     try:
-        errors = gradient_errors(model.to(ring.device).eval(), ring, options.tokens, **settings)
+        errors = gradient_errors(model.to(ring.device).eval(), ring, options.tokens or 256, **settings)
     except (ValueError, RingFaultError):
         raise
     except Exception as error:  # A model's own code can fail in any way on what it does not expect.
@@ -61,34 +117,30 @@ def main(options: Options) -> None:
             print("To train it, pass allow_untested=True to hf.enable.")
 
 
-def _model(options: Options, ring: Ring) -> tuple[Any, str]:
+def _model(name: str, trust: bool, shrink: bool, ring: Ring) -> tuple[Any, str]:
     """The model in float32, and words for where its weights come from."""
-    config = load_config(options.model, options.trust_remote_code)
-    empty = _without_weights(config, options)
+    config = load_config(name, trust)
+    empty = _without_weights(config, trust)
     families.check(ModelParts(empty), allow_untested=True)
-    if not options.shrink and _has_plain_weights(options.model, config) and _fits(empty, ring):
+    if not shrink and _has_plain_weights(name, config) and _fits(empty, ring):
         settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-        model = model_class(config).from_pretrained(
-            options.model, trust_remote_code=options.trust_remote_code, **settings
-        )
+        model = model_class(config).from_pretrained(name, trust_remote_code=trust, **settings)
         return model, "its own weights"
     try:
         config = shrinking.shrink(config)
-        empty = _without_weights(config, options)
+        empty = _without_weights(config, trust)
     except Exception as error:
         raise ValueError(
-            f"The config of {options.model} cannot be shrunk: {error}. Check a smaller model of its family."
+            f"The config of {name} cannot be shrunk: {error}. Check a smaller model of its family."
         ) from error
     if not _fits(empty, ring):
-        raise ValueError(
-            f"{options.model} is too large even when shrunk. Check a smaller model of its family."
-        )
-    return shrinking.random_model(config, options.trust_remote_code), "shrunk, with random weights"
+        raise ValueError(f"{name} is too large even when shrunk. Check a smaller model of its family.")
+    return shrinking.random_model(config, trust), "shrunk, with random weights"
 
 
-def _without_weights(config: Any, options: Options) -> Any:
+def _without_weights(config: Any, trust: bool) -> Any:
     with torch.device("meta"):
-        return model_class(config).from_config(config, trust_remote_code=options.trust_remote_code)
+        return model_class(config).from_config(config, trust_remote_code=trust)
 
 
 def _has_plain_weights(name: str, config: Any) -> bool:

@@ -32,12 +32,13 @@ def enable(
     offload: bool = False,
     backend: str | None = None,
     precision: str | None = None,
+    sampled_backward: bool | float = False,
     allow_untested: bool = False,
 ) -> Model:
     """Make a Transformers model use ringflash, in place, and accept whole batches or shards.
 
-    Call it before an engine wraps the model. No weight changes, and only `precision` changes a gradient.
-    A second call replaces the options of the first.
+    Call it before an engine wraps the model. No weight changes, and only `precision` and `sampled_backward`
+    change a gradient. A second call replaces the options of the first.
 
     Args:
         model: a language or vision-language model, its base model or a classifier, with or without PEFT.
@@ -50,10 +51,20 @@ def enable(
         offload: keep those in pinned host memory. It needs `checkpointing`.
         backend: "hopper", "portable" or "eager". The default is the fastest that fits.
         precision: "fp8" for attention's forward pass, as for `ringflash.attention`. Decoding keeps 16 bits.
+        sampled_backward: True or a tolerance, as for `ringflash.attention`. The loss stays exact.
         allow_untested: accept a model that is known neither to be exact nor to be wrong.
     """
     options = Options(
-        ring, strategy, tiled_loss, tiled_mlp, checkpointing, offload, backend, precision, allow_untested
+        ring,
+        strategy,
+        tiled_loss,
+        tiled_mlp,
+        checkpointing,
+        offload,
+        backend,
+        precision,
+        sampled_backward,
+        allow_untested,
     )
     parts = ModelParts(model)
     _check_model(parts, options)
@@ -89,7 +100,9 @@ def _patch_layers(record: Record) -> None:
     parts, options, patches = record.parts, record.options, record.patches
 
     # First whatever mixes tokens or depends on their positions. Without these, a shard would be wrong.
-    attention.install(parts, options.backend, options.precision, record.callers_keywords)
+    attention.install(
+        parts, options.backend, options.precision, options.sampled_backward, record.callers_keywords
+    )
     for exact, rotary in zip(record.ropes, parts.rotaries, strict=True):
         exact.install(patches, rotary)
     temperature.install(patches, parts)

@@ -258,7 +258,8 @@ def can_decode(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool
 
 def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """`ringflash.decode` on a Transformers cache, with `ringflash.attention`'s options."""
-    del options["dropout"], options["precision"]  # Decoding is bound by memory, so FP8 products gain nothing.
+    del options["dropout"], options["sampled_backward"]
+    del options["precision"]  # Decoding is bound by memory, so FP8 products gain nothing.
     if options["backend"] == "hopper":  # One decoding kernel serves all GPUs.
         options["backend"] = "portable"
     if options["sinks"] is not None:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch import nn
 
-from ringflash.base.checks import flag, instance_of
+from ringflash.base.checks import checked_tolerance, flag, instance_of
 from ringflash.base.model_shape import ModelShape
 from ringflash.integrations.hf.parts import ModelParts, transformer_in
 from ringflash.integrations.hf.patches.mixers import Mixers
@@ -36,6 +36,7 @@ class Options:
     offload: bool
     backend: str | None
     precision: str | None
+    sampled_backward: bool | float
     allow_untested: bool
 
     def __post_init__(self) -> None:
@@ -48,6 +49,7 @@ class Options:
                 "offload=True moves checkpoints to the host, so it needs checkpointing=True too."
             )
         checked_backend(self.backend)
+        checked_tolerance(self.sampled_backward)
         if is_fp8(self.precision) and self.backend not in (None, "hopper"):
             raise ValueError(
                 f"precision='fp8' runs on the hopper back end alone, and backend is {self.backend!r}."

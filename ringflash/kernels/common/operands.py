@@ -11,6 +11,7 @@ from ringflash.kernels.contract import Keys, Queries, Result, State
 RUN_TIME_ARGUMENTS = ["mask_rows", "n_queries", "n_keys", "heads", "group", "heads_per_program"]
 RUN_TIME_ARGUMENTS += ["heads_per_wave", "block", "has_state", "is_final"]
 RUN_TIME_ARGUMENTS += ["entries", "all_heads", "tasks_per_program", "first_tile"]
+RUN_TIME_ARGUMENTS += ["shares", "shares_stride", "lists_stride"]
 
 
 class Aligned(NamedTuple):

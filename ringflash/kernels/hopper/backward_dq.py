@@ -15,7 +15,6 @@ from ringflash.kernels.hopper.backward_scores import (
     Program,
     batch_head_of,
     head_and_row,
-    iterations_of,
 )
 from ringflash.kernels.hopper.dialect import add_to_global
 from ringflash.kernels.hopper.query_sums import in_register_order
@@ -65,7 +64,7 @@ def serve_dq(prog: Program, ops: Operands, DQ: tma.tensor_descriptor) -> None:
     if DQ is not None:
         _add_staged(prog, ops, DQ)
     elif prog.turns is not None:
-        for n in range(iterations_of(prog)):
+        for n in range(prog.iterations):
             _wait_turn(prog, n)
             pipeline.mark_full(ops.dq, n)
             pipeline.wait_empty(ops.dq, n + 1)
@@ -75,7 +74,7 @@ def serve_dq(prog: Program, ops: Operands, DQ: tma.tensor_descriptor) -> None:
 @gluon.jit
 def _add_staged(prog: Program, ops: Operands, DQ: tma.tensor_descriptor) -> None:
     """Add staged tiles by TMA. A turn is passed on one iteration late, so its additions have arrived."""
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         head, row = head_and_row(prog, n)
         if prog.turns is not None:
             _wait_turn(prog, n)
@@ -90,7 +89,7 @@ def _add_staged(prog: Program, ops: Operands, DQ: tma.tensor_descriptor) -> None
             _pass_turn(prog, ops, n - 1, "relaxed")
     if prog.turns is not None:
         pipeline.wait_for_writes(0)
-        _pass_turn(prog, ops, iterations_of(prog) - 1, "relaxed")
+        _pass_turn(prog, ops, prog.iterations - 1, "relaxed")
 
 
 @gluon.jit

@@ -17,7 +17,6 @@ from ringflash.kernels.hopper.backward_scores import (
     Program,
     ds_of,
     half_of,
-    iterations_of,
     resident,
     weights_of,
 )
@@ -39,7 +38,7 @@ def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: Score
     dk, dv = zeros(WIDTH), zeros(ops.v.shape[4])
     if TAKE_TURNS and WG == 1:
         pipeline.barrier_arrive(PINGPONG)
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         slot = 2 * pipeline.stage_of(ops.queries, n)
         q = pipeline.matrix(ops.queries.slots.index(slot)).slice(0, WIDTH, dim=1)
         dout = pipeline.matrix(ops.queries.slots.index(slot + 1)).slice(0, dv.shape[1], dim=1)
@@ -66,7 +65,7 @@ def narrow_mainloop(prog: Program, ops: Operands, exchange: Pipeline, mod: Score
         pipeline.release(ops.queries, n)
     if TAKE_TURNS and WG == 0:
         pipeline.barrier_sync(PINGPONG)
-    last = iterations_of(prog) - 1
+    last = prog.iterations - 1
     pipeline.wait_full(exchange, last)
     dq_sum = _start_dq(ops, exchange, last, WG)
     stage_dq(ops, warpgroup_mma_wait(0, deps=[dq_sum]), last, WG)

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from ringflash.base.masks.spec import BlockMask
-from ringflash.kernels.common import tile_ranges
+from ringflash.kernels.common import tile_lists, tile_ranges
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS
 from ringflash.kernels.common.score_mod import ScoreMod
@@ -28,7 +28,6 @@ from ringflash.kernels.hopper.backward_scores import (
     Program,
     batch_head_of,
     head_and_row,
-    iterations_of,
 )
 from ringflash.kernels.hopper.backward_wide import dk_mainloop, dv_mainloop, half_mainloop
 from ringflash.kernels.hopper.dialect import copy_to_shared, unchecked_descriptor
@@ -60,6 +59,7 @@ def backward(
     width = max(pipeline.width_of(q), pipeline.width_of(keys.v))
     block_n = 128 if width <= 256 else 64
     grid = tile_ranges.key_grid(q, keys, block_n, params.deterministic or sums.dk.dtype != torch.float32)
+    lists = tile_lists.by_key(keys, block_n, 64, grid.heads_per_program)
     for part in range(1 if width <= 128 else 2):
         turns = None  # How many programs have started; then for each tile of dQ, the next keys to add to it.
         if params.deterministic and (width != 256 or part):  # The launch for dV alone adds nothing to dQ.
@@ -85,6 +85,7 @@ def backward(
             grid.heads_per_wave,
             0 if params.deterministic else keys.mask.order.busiest_key // block_n,
             turns,
+            *lists,
             dim,
             value_dim,
             sums.joint_width,
@@ -113,6 +114,8 @@ def backward_kernel(
     heads_per_wave: gl.tensor,
     first_tile: gl.tensor,
     turns: gl.tensor,
+    lists: gl.tensor,
+    lists_stride: gl.tensor,
     DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     JOINT_WIDTH: gl.constexpr,
@@ -133,7 +136,12 @@ def backward_kernel(
         is_inside = gl.load(spans + first) > q_range.start
         count = gl.maximum(q_range.count, is_inside.to(gl.int32))
         q_range = TileRange(q_range.start, count, q_range.full_from, q_range.full_to)
-    if q_range.count == 0:
+    own_list, iterations = None, q_range.count * heads_per_program
+    if lists is not None:
+        head_set = (work.batch * heads + work.head) // heads_per_program
+        own_list = tile_lists.list_of(lists, lists_stride, head_set, n_keys, first, BLOCK_N)
+        iterations = gl.load(own_list)
+    if iterations == 0:
         return
 
     IS_NARROW: gl.constexpr = DQ is not None
@@ -154,6 +162,8 @@ def backward_kernel(
         gl.constexpr(IS_REVERSED),
         gl.constexpr(JOINT_WIDTH),
         turns,
+        own_list,
+        iterations,
     )
     # No barrier may go unused: Triton would reuse its memory without invalidating it.
     exchange = 0 if ONLY_DV else _exchange(Q, 1 if BLOCK_N == 128 and not IS_NARROW else 2, BLOCK_N)
@@ -208,7 +218,7 @@ def _load(prog: Program, ops: Operands, sources: gl.tuple, PART: gl.constexpr) -
         copy_to_shared(V, [batch, kv_head, first, 0], ops.loaded.index(0), ops.v.index(0))
     PER_ITEM: gl.constexpr = ops.stats.shape[0] // ops.queries.full.shape[0]
     TILES: gl.constexpr = 4 if ops.k.shape[4] > 256 else 2  # of an iteration; see `half_mainloop`
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         head, row = head_and_row(prog, n)
         for i in gl.static_range(TILES):
             item = TILES // PER_ITEM * n + i // PER_ITEM

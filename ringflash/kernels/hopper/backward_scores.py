@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ringflash.kernels.common import score_mod
+from ringflash.kernels.common import score_mod, tile_lists
 from ringflash.kernels.common.score_mod import ScoreMod, TokenInfo
 from ringflash.kernels.common.tile_ranges import TileRange, WorkTile, load_spans, padded, within
 from ringflash.kernels.hopper.fragments import column_numbers, in_spans, row_numbers
@@ -26,6 +26,8 @@ class Program(NamedTuple):
     is_reversed: Any  # whether it begins at its last queries
     joint_width: Any  # see `Gradients`
     turns: Any  # None unless deterministic
+    own_list: Any  # None unless sampled; see `tile_lists`
+    iterations: gl.tensor
 
 
 class Operands(NamedTuple):
@@ -47,13 +49,12 @@ class Weights(NamedTuple):
 
 
 @gluon.jit
-def iterations_of(prog: Program) -> gl.tensor:
-    return prog.q_range.count * prog.heads_per_program
-
-
-@gluon.jit
 def _place(prog: Program, n: gl.tensor) -> gl.tensor:
-    return iterations_of(prog) - 1 - n if prog.is_reversed else n
+    if prog.own_list is None:
+        place = prog.iterations - 1 - n if prog.is_reversed else n
+    else:
+        place = tile_lists.entry_of(prog.own_list, n)[0]
+    return place
 
 
 @gluon.jit
@@ -93,6 +94,8 @@ def weights_of(
     keys = (prog.work.first + KEY + unhoistable_zero(n)) | row_numbers(ROWS)[:, None]
     key, slope = score_mod.key_info(mod, keys), score_mod.slope_of(mod, batch_head)
     m = lse.slice(ROW, ROWS).load(rows.type.layout)
+    if prog.own_list is not None:
+        m -= tile_lists.entry_of(prog.own_list, n)[1]
     x, cap_slope = score_mod.logits(warpgroup_mma_wait(LATER_MATMULS, deps=[s]), mod, slope, query, key, True)
     p = score_mod.weights(x, mod, m[None, :])
     heads = prog.heads_per_program

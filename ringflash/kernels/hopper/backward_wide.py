@@ -25,7 +25,6 @@ from ringflash.kernels.hopper.backward_scores import (
     Program,
     ds_of,
     half_of,
-    iterations_of,
     resident,
     weights_of,
 )
@@ -40,7 +39,7 @@ def dv_mainloop(
 ) -> gl.tensor:
     """Sum dV. Each warpgroup takes 64 of the 128 keys."""
     dv = zeros(WIDTH)
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         q, lse = _receive(ops, 2 * n, 256)
         s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
         w = weights_of(prog, mod, n, s, lse, 64 * WG, 0, 64, 0)
@@ -64,7 +63,7 @@ def dk_mainloop(
 ) -> gl.tensor:
     """Sum dK and dQ. Each warpgroup takes 64 keys, and adds two quarters of dQ, each beside a matmul."""
     dk, late_dq = zeros(256), zeros(64)
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         q, lse = _receive(ops, 2 * n, 256)
         s = start_matmul(resident(ops.k, n).slice(64 * WG, 64), q.permute((1, 0)))
         if n > 0:
@@ -87,7 +86,7 @@ def dk_mainloop(
         rest = start_matmul(whole_ds.permute((1, 0)), k.slice(128 + 64 * WG, 64, dim=1))
         add_dq(prog, ops, total, n, warpgroup_mma_wait(1, deps=[dq]), 64 * WG, DIM, False)
         late_dq = settled(warpgroup_mma_wait(0, deps=[rest]))
-    add_dq(prog, ops, total, iterations_of(prog) - 1, late_dq, 128 + 64 * WG, DIM)
+    add_dq(prog, ops, total, prog.iterations - 1, late_dq, 128 + 64 * WG, DIM)
     return dk
 
 
@@ -107,7 +106,7 @@ def half_mainloop(
     An iteration has four items: the other halves of q and dout, and then this launch's.
     """
     dk, dv = zeros(128), zeros(128)
-    for n in range(iterations_of(prog)):
+    for n in range(prog.iterations):
         k, v = resident(ops.k, n), resident(ops.v, n)
         s = start_matmul(half_of(k, 1 - HALF), _columns(_receive(ops, 4 * n, 256)[0], WG))
         dp = start_matmul(half_of(v, 1 - HALF), _columns(_receive(ops, 4 * n + 1, 256)[0], WG))

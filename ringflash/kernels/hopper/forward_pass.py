@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ringflash.kernels import fp8
+from ringflash.kernels.common import tile_shares
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import ScoreMod
@@ -53,7 +54,8 @@ def forward(
         if not programs:
             return
         # Every slice starts from the same m and l, so only the last may update them.
-        sums = state[:2] if column + _WIDEST >= value_dim else (state.m.clone(), state.l.clone())
+        is_last_slice = column + _WIDEST >= value_dim
+        sums = state[:2] if is_last_slice else (state.m.clone(), state.l.clone())
         _launch(
             programs,
             pipeline.tma_descriptor(q, 64),
@@ -64,6 +66,7 @@ def forward(
             Outputs(*sums, state.o, *result, params.sinks, column if widest > _WIDEST else None),
             ScoreMod.of(params, queries, keys),
             scales,
+            *tile_shares.arguments(keys.shares if is_last_slice else None),
             *schedule,
             *early_tiles(queries, keys),
             int(is_final),
@@ -86,6 +89,8 @@ def forward_kernel(
     outputs: Outputs,
     mod: ScoreMod,
     scales: fp8.Scales,
+    shares: gl.tensor,
+    shares_stride: gl.tensor,
     counter: gl.tensor,
     order: gl.tensor,
     entries: gl.tensor,
@@ -109,7 +114,7 @@ def forward_kernel(
     STAGES: gl.constexpr = 3 if scales is not None else 2 if K.block_type.nbytes <= 32768 else 1
     Q_SLOTS: gl.constexpr = 4 if Q.block_type.nbytes <= 16384 else 2
     ALIGN: gl.constexpr = 2 if scales is None else BLOCK_N
-    call = Launch(by_query, mask_rows, n_queries, n_keys, heads, group, has_state)
+    call = Launch(by_query, mask_rows, n_queries, n_keys, heads, group, has_state, shares, shares_stride)
     schedule = Schedule(counter, order, entries, all_heads, heads_per_wave, tasks_per_program)
     queue = Queue(schedule, last_blocks, block, is_final)
     keys = pipeline.new_pipeline(pipeline.slots_for(K, STAGES), STAGES, 1, 2)

@@ -4,12 +4,12 @@ TRACK_MAX updates the running maximum. FREEZE_MAX leaves it as it is, which save
 instructions. Softmax may subtract any value, as long as the sums stay in range.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ringflash.kernels.common import score_mod
+from ringflash.kernels.common import score_mod, tile_shares
 from ringflash.kernels.common.score_mod import ScoreMod, TokenInfo
 from ringflash.kernels.common.tile_ranges import TileRange, load_spans, padded, spans_of, within
 from ringflash.kernels.fp8 import TAIL, Scales
@@ -20,6 +20,7 @@ from ringflash.kernels.hopper.fragments import (
     column_numbers,
     in_spans,
     row_numbers,
+    row_sums,
     thread_sums,
     to_16bit_layout,
 )
@@ -46,6 +47,7 @@ class LoopArgs(NamedTuple):
     slope: gl.tensor
     query: TokenInfo
     scales: Scales  # in FP8: those of the queries, and a pointer to those of the KV head's tiles
+    shares: Any  # where each warp adds its queries' shares, or 0
 
 
 class KeyTile(NamedTuple):
@@ -82,7 +84,13 @@ def loop_args(
         at, exists = pointers(scales.q, q_tile, row_numbers(BLOCK_N), 0, (pipes.q.slots.shape[4] + TAIL) // 4)
         first = batch_head_of(q_tile) // call.group * (call.n_keys // BLOCK_N + 1)  # as `fp8.operands` counts
         own = Scales(gl.load(at, exists, 1.0), scales.k + first)
-    return LoopArgs(q_item, task.kv_range, n + task.kv_range.count, lo, hi, slope, query, own)
+    shares = 0
+    if call.shares is not None:
+        queries = q_tile.first + row_numbers(BLOCK_N)
+        shares = tile_shares.rows_of(
+            call.shares, call.shares_stride, batch_head_of(q_tile), call.n_queries, queries
+        )
+    return LoopArgs(q_item, task.kv_range, n + task.kv_range.count, lo, hi, slope, query, own, shares)
 
 
 @gluon.jit
@@ -108,7 +116,7 @@ def softmax(
     n: gl.tensor,
     MODE: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    """The weights of tile n, the new m and l, and the factor that rescales `o`."""
+    """The weights of tile n, the new m and l, what the tile added to l, and the factor that rescales `o`."""
     s, factor, decay = to_16bit_layout(s), gl.full_like(m, mod.factor), 1.0
     if pipes.k.slots.dtype.is_fp8():
         if mod.prescale is None and mod.slopes is None:
@@ -124,4 +132,23 @@ def softmax(
         m, decay = m_new, gl.exp2(m - m_new)
         l *= by_row(decay, l)
     p = gl.exp2(x * factor[:, None] - m[:, None])
-    return score_mod.dropped(p, mod, loop.query, keys.info), m, l + thread_sums(p), decay
+    added = thread_sums(p)
+    return score_mod.dropped(p, mod, loop.query, keys.info), m, l + added, added, decay
+
+
+@gluon.jit
+def add_shares(
+    call: Launch,
+    loop: LoopArgs,
+    pipes: Pipelines,
+    n: gl.tensor,
+    added: gl.tensor,
+    l: gl.tensor,
+    exists: gl.tensor,
+) -> None:
+    """Record tile n's shares, if backward will sample."""
+    if call.shares is not None:
+        BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
+        weight, total = row_sums(added, BLOCK_N), row_sums(l, BLOCK_N)
+        first = first_key(loop.kv_range, loop.end, n, BLOCK_N)
+        tile_shares.add(loop.shares, weight, total, first, call.n_keys, BLOCK_N, exists)

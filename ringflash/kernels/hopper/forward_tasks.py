@@ -22,6 +22,8 @@ class Launch(NamedTuple):
     heads: gl.tensor
     group: gl.tensor
     has_state: gl.tensor
+    shares: Any  # None unless backward will sample
+    shares_stride: gl.tensor
 
 
 class Queue(NamedTuple):

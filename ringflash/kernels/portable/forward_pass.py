@@ -1,9 +1,12 @@
-"""The forward kernel: a program holds BLOCK_M queries, and loops over their keys in tiles of BLOCK_N."""
+"""The forward kernel: a program holds BLOCK_M queries, and loops over their keys in tiles of BLOCK_N.
+
+It starts at the diagonal, where most of the weight is, so that the shares of the other tiles are telling.
+"""
 
 import triton
 import triton.language as tl
 
-from ringflash.kernels.common import score_mod, tile_ranges
+from ringflash.kernels.common import score_mod, tile_ranges, tile_shares
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import ScoreMod
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
@@ -12,9 +15,9 @@ from ringflash.kernels.portable.tiles import (
     dense_tile,
     load_tile,
     matmul,
+    nth_tile,
     source,
     tile_count,
-    tile_start,
     tiles_for,
 )
 
@@ -32,6 +35,7 @@ def forward(
         *state_and_result(queries, before, after),
         ScoreMod.of(params, queries, keys),
         params.sinks,
+        *tile_shares.arguments(keys.shares),
         *early_tiles(queries, keys),
         keys.mask.by_query,
         len(keys.mask.by_query),
@@ -57,6 +61,8 @@ def forward_kernel(
     result: Result,
     mod: ScoreMod,
     sinks: tl.tensor,
+    shares: tl.tensor,
+    shares_stride: tl.tensor,
     last_blocks: tl.tensor,
     block: tl.tensor,
     by_query: tl.tensor,
@@ -94,9 +100,12 @@ def forward_kernel(
     lo, hi = tile_ranges.load_spans(spans, n_queries, rows[:, None])
     slope = score_mod.slope_of(mod, batch_head)
     query = score_mod.query_info(mod, rows[:, None], batch_head * tile_ranges.padded(n_queries))
-    for MASKED in tl.static_range(2):
-        for n in range(tile_count(kv_range, MASKED)):
-            start = tile_start(kv_range, n, MASKED, BLOCK_N)
+    if shares is not None:
+        own_shares = tile_shares.rows_of(shares, shares_stride, batch_head, n_queries, rows)
+    for MASKED in tl.static_range(1, -1, -1):
+        count = tile_count(kv_range, MASKED)
+        for n in range(count):
+            start = nth_tile(kv_range, count - 1 - n, MASKED, BLOCK_N)[0]
             columns = start + tl.arange(0, BLOCK_N)[None, :]
             key = score_mod.key_info(mod, columns)
             k = load_tile(K, batch, kv_head, start, n_keys, BLOCK_N, DIM)
@@ -105,7 +114,10 @@ def forward_kernel(
                 x = tl.where(tile_ranges.within(columns, lo, hi), x, float("-inf"))
             m_new = tl.maximum(m, tl.max(x, 1) * mod.factor)
             decay, p = tl.exp2(m - m_new), score_mod.weights(x, mod, m_new[:, None])
-            m, l = m_new, l * decay + tl.sum(p, 1)
+            weight = tl.sum(p, 1)
+            m, l = m_new, l * decay + weight
+            if shares is not None:
+                tile_shares.add(own_shares, weight, l, start, n_keys, BLOCK_N)
             v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
             o = matmul(score_mod.dropped(p, mod, query, key), v, o * decay[:, None])
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ringflash.kernels import tuning
+from ringflash.kernels.common import tile_lists
 from ringflash.kernels.common.operands import aligned, tile_width
 from ringflash.kernels.common.target import current_target
 from ringflash.kernels.common.tile_ranges import TileRange
+from ringflash.kernels.contract import TILE_KEYS, TILE_QUERIES
 
 Kernel = Literal["forward", "dq", "dkdv"]
 
@@ -27,6 +29,12 @@ class Tiles(NamedTuple):
         m, n = (self.streamed, self.resident) if kernel == "dkdv" else (self.resident, self.streamed)
         sizes = {"BLOCK_M": m, "BLOCK_N": n}
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+    def for_sampling(self, kernel: Kernel) -> "Tiles":
+        """These tiles, cut down so that each lies within one that is sampled."""
+        most = (TILE_KEYS, TILE_QUERIES) if kernel == "dkdv" else (TILE_QUERIES, TILE_KEYS)
+        warps = min(self.warps, 4) if self.resident > most[0] else self.warps
+        return Tiles(min(self.resident, most[0]), min(self.streamed, most[1]), warps, self.stages)
 
 
 # For 16-bit heads, by their size. Registers set these limits; shared memory may lower them.
@@ -163,19 +171,36 @@ def dense_tile(
 
 
 @triton.jit
-def tile_count(tile_range: TileRange, MASKED: tl.constexpr) -> tl.tensor:
-    """A range runs as two loops: one over the tiles that need masking, and one over the rest."""
-    full = tile_range.full_to - tile_range.full_from
-    return tile_range.count - full if MASKED else full
+def tile_count(tile_range: TileRange, MASKED: tl.constexpr, own_list: "tl.tensor | None" = None) -> tl.tensor:
+    """A range runs as two loops: one over the tiles that need masking, and one over the rest.
+
+    The list of a sampled backward pass runs in the first alone.
+    """
+    if own_list is None:
+        full = tile_range.full_to - tile_range.full_from
+        count = tile_range.count - full if MASKED else full
+    else:
+        count = tl.load(own_list) if MASKED else 0
+    return count
 
 
 @triton.jit
-def tile_start(tile_range: TileRange, n: tl.tensor, MASKED: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    if MASKED:
+def nth_tile(
+    tile_range: TileRange,
+    n: tl.tensor,
+    MASKED: tl.constexpr,
+    TILE: tl.constexpr,
+    own_list: "tl.tensor | None" = None,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first token of a loop's n-th tile, and the level of that tile."""
+    level = 0.0
+    if own_list is not None:
+        tile, level = tile_lists.entry_of(own_list, n)
+    elif MASKED:
         tile = n + tl.where(n < tile_range.full_from, 0, tile_range.full_to - tile_range.full_from)
     else:
         tile = n + tile_range.full_from
-    return tile_range.start + tile * TILE
+    return tile_range.start + tile * TILE, level
 
 
 @triton.jit

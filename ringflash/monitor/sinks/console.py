@@ -23,6 +23,7 @@ _SHOWN = {
     "tokens_per_second": "{:,.0f} tokens/s".format,
     "tflops": "{:.3g} TFLOP/s".format,
     "mfu": "MFU {:.0%}".format,
+    "tiles_kept": "{:.0%} of tiles".format,
     "peak_memory_bytes": lambda size: f"peak {size / 2**30:.1f} GiB",
     "first_token_seconds": "first token after {:.2f} s".format,
     "prefill_tokens_per_second": "prefill {:,.0f} tokens/s".format,

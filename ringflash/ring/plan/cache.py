@@ -23,7 +23,7 @@ from ringflash.ring.plan.planner import cached, plan_for
 from ringflash.ring.plan.ring_plan import RingPlan
 
 T = TypeVar("T")
-_OPTION_NAMES = {"slopes": "alibi_slopes"}
+_OPTION_NAMES = {"slopes": "alibi_slopes", "tolerance": "sampled_backward"}
 _checksums: weakref.WeakKeyDictionary[SpanSet, str] = weakref.WeakKeyDictionary()
 _living: weakref.WeakValueDictionary[int, "PlanCache"] = weakref.WeakValueDictionary()  # oldest first
 _numbers = itertools.count()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ringflash.base.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens, upload
 from ringflash.kernels.contract import LARGEST_TILE
+from ringflash.kernels.sampling.record import mean_span
 from ringflash.ring.partition.cost import pairs_between, sampled_pairs_between
 from ringflash.ring.partition.partition import Partition, integers
 from ringflash.ring.plan.comm_schedule import CommSchedule
@@ -46,6 +47,7 @@ class RingPlan:
         last_blocks: for each tile of queries, the last step in which it sees keys; see `contract.Early`.
         live: the tokens that are not padding.
         pairs: the unmasked pairs of this rank's queries, for each batch entry of the mask.
+        mean_span: how many keys the mean query of the whole ring sees.
         most_sent, most_received: the most keys that any step sends and receives, which size the buffers.
     """
 
@@ -65,6 +67,7 @@ class RingPlan:
         self.last_blocks = self._last_blocks()
         self.live = self._live(mask, parts)
         self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)
+        self.mean_span = mean_span(parts)
         self.most_sent = max((step.sends[-1].in_buffer.stop for step in self.steps if step.sends), default=0)
         self.most_received = max((len(step.positions) for step in self.steps[1:]), default=0)
 

@@ -30,7 +30,11 @@ _BIASES = ("alibi", "head_mask", "position_bias")  # These are refused even if t
 
 
 def install(
-    parts: ModelParts, backend: str | None, precision: str | None, callers_keywords: set[str]
+    parts: ModelParts,
+    backend: str | None,
+    precision: str | None,
+    sampled_backward: bool | float,
+    callers_keywords: set[str],
 ) -> None:
     """The model gets a config of its own first. Attention is set there, and other models may share it.
 
@@ -42,6 +46,8 @@ def install(
     originals = {module: module.config for module in parts.model.modules() if "config" in vars(module)}
     for module, config in originals.items():
         module.config = copy.deepcopy(config, copies)
+    for module in {*originals, *parts.attentions}:
+        vars(module)["sampled_backward"] = sampled_backward
     use(parts.model, _NAMES[None if precision else backend, precision])
 
 
@@ -84,6 +90,7 @@ def attend(
     _check(module, attention_mask, others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout": dropout}
+    options["sampled_backward"] = getattr(module, "sampled_backward", False)
     return attention_mask.attend(q, k, v, backend=backend, precision=precision, **options), None
 
 

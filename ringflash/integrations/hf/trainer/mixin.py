@@ -32,8 +32,17 @@ class RingMixin(ShardedSaves):
     ring: Ring
     _evaluates_rings_apart = True  # False if a batch's results depend on other rings' batches
 
-    def __init__(self, *args: Any, ring: Ring | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        ring: Ring | None = None,
+        sampled_backward: bool | float | None = None,
+        **kwargs: Any,
+    ) -> None:
         self._given_ring = ring
+        self._given_options: dict[str, Any] = (
+            {} if sampled_backward is None else {"sampled_backward": sampled_backward}
+        )
         self._evaluation: EvaluationBatches | None = None
         super().__init__(*args, **kwargs)
         options.check_metrics(self)
@@ -103,12 +112,12 @@ class RingMixin(ShardedSaves):
             yield
 
     def _adopt(self, model: nn.Module) -> None:
-        """Enable the model unless the user has, whose options then stay."""
+        """Enable the model unless the user has, whose options then stay, apart from those given here."""
         record = record_of(model)
         if record is None:
-            enable(model, checkpointing=internals.wants_plain_checkpointing(self.args))
-        elif not attention.is_enabled(record.parts.model):
-            enable(model, **vars(record.options))
+            enable(model, checkpointing=internals.wants_plain_checkpointing(self.args), **self._given_options)
+        elif self._given_options or not attention.is_enabled(record.parts.model):
+            enable(model, **vars(record.options) | self._given_options)
         if is_checkpointed(ModelParts(model)):
             internals.turn_off_checkpointing(self.args)
         if self.args.use_liger_kernel:  # The loss is tiled already.

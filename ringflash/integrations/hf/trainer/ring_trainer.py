@@ -27,6 +27,7 @@ class RingTrainer(RingMixin):
 
     Args:
         ring: by default the model's, that of the DeepSpeed config's "ringflash" section, or else all ranks.
+        sampled_backward: as for `hf.enable`. By default the model keeps its own setting.
     """
 
     _signature_columns: list[str]

@@ -1,0 +1,14 @@
+# SmolLM2, extended from 8,192 to 32,768 tokens on one GPU: the model on which docs/sampled-backward.md is measured.
+# That page says how to fill src/, and how to go on to 131,072 tokens.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+rope_scaling: {rope_type: yarn, attention_factor: 1.0}
+tokens: 32768
+data: [src/_inductor, src/_dynamo, src/distributed, src/testing, src/fx, src/nn]
+eval_data: [src/_functorch, src/onnx, src/optim, src/utils]
+join: true
+steps: 200
+lr: 2e-4
+schedule: cosine
+engine: ddp
+checkpointing: false
+eval_sequences: 16

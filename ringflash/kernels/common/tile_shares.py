@@ -1,0 +1,49 @@
+"""How a forward kernel adds to `contract.Keys.shares`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringflash.kernels import contract
+from ringflash.kernels.common.tile_ranges import padded
+
+_QUERIES, _KEYS = tl.constexpr(contract.TILE_QUERIES), tl.constexpr(contract.TILE_KEYS)
+_GROUP, _UNIT = tl.constexpr(contract.SHARE_GROUP), tl.constexpr(contract.SHARE_UNIT)
+
+
+def arguments(shares: Tensor | None) -> tuple[Tensor | None, int]:
+    """A kernel's arguments `shares` and `shares_stride`."""
+    return shares, 0 if shares is None else shares.stride(2)
+
+
+@triton.jit
+def rows_of(
+    shares: tl.tensor, stride: tl.tensor, batch_head: tl.tensor, n_queries: tl.tensor, queries: tl.tensor
+) -> tl.tensor:
+    """Point to the row of tiles that each group of `queries` adds to."""
+    tiles = tl.min(queries.reshape(queries.shape[0] // _GROUP, _GROUP), 1) // _QUERIES
+    return shares + (batch_head * (padded(n_queries) // _QUERIES) + tiles) * stride
+
+
+@triton.jit
+def add(
+    rows: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    first: tl.tensor,
+    n_keys: tl.tensor,
+    KEYS: tl.constexpr,
+    exists: tl.tensor = True,
+) -> None:
+    """Add KEYS keys from `first` on. Each query gave them `weight`, out of the `total` of its keys so far.
+
+    Keys that straddle two tiles add to both, each with half of the square.
+    """
+    share = tl.minimum(weight / tl.maximum(total, 1e-30), 1.0)  # A sum that overflowed gives 1, not NaN.
+    norms = tl.sqrt(tl.sum((share * share).reshape(share.shape[0] // _GROUP, _GROUP), 1))
+    low = tl.minimum(first, n_keys - 1).to(tl.uint32) // _KEYS
+    high = (tl.minimum(first + KEYS, n_keys) - 1).to(tl.uint32) // _KEYS
+    amounts = (norms * tl.where(low == high, _UNIT, _UNIT * 0.5**0.5)).to(tl.int32) + 2
+    wanted = exists & (amounts > 0)  # Gluon does not broadcast a scalar mask.
+    tl.atomic_add(rows + low, amounts, wanted, sem="relaxed")
+    tl.atomic_add(rows + high, amounts, wanted & (low != high), sem="relaxed")
