@@ -36,8 +36,7 @@ class RingTrainer(RingMixin):
         if of_trl := [base for base in type(self).__mro__ if base.__module__.startswith("trl.")]:
             raise TypeError(
                 f"RingTrainer cannot be mixed into TRL's {of_trl[0].__name__}, whose head it does not split. "
-                "Import SFTTrainer, DPOTrainer, RewardTrainer or GRPOTrainer from "
-                "ringflash.integrations.trl instead."
+                "Import the trainer from ringflash.integrations.trl instead."
             )
         super().__init__(*args, ring=ring, **kwargs)
 
