@@ -139,7 +139,9 @@ def _add_shares(s: Tensor, tile: _Tile, log_total: Tensor, shares: Tensor) -> No
     log_totals = log_weights.flip(3).logcumsumexp(3).flip(3).logaddexp(before)
     log_total[..., tile.rows] = log_totals[..., : s.shape[2], 0]
     norms = (log_weights - log_totals).exp().nan_to_num().unflatten(2, (-1, SHARE_GROUP)).norm(dim=3)
-    amounts = ((norms * SHARE_UNIT).int() + 2).unflatten(2, (-1, TILE_QUERIES // SHARE_GROUP)).sum(3)
+    is_seen = log_weights.isfinite().unflatten(2, (-1, SHARE_GROUP)).any(3)
+    amounts = (norms * SHARE_UNIT).int() + 2 * is_seen
+    amounts = amounts.unflatten(2, (-1, TILE_QUERIES // SHARE_GROUP)).sum(3)
     rest = shares[..., tile.rows.start // TILE_QUERIES :, tile.columns.start // TILE_KEYS :]
     rest[..., : amounts.shape[2], : amounts.shape[3]] += amounts
 

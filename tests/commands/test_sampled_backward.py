@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from ringflash.commands import main as command_line
 from ringflash.commands.options import parse
@@ -20,8 +21,11 @@ TOKENS = 768
 
 @pytest.fixture
 def recipe(tmp_path):
-    """A run on one long document, whose model's large weights make its attention peaked."""
-    model = runs.pretrained(tmp_path, max_position_embeddings=TOKENS, initializer_range=0.5)
+    """A run on one long document, whose model attends to nearby tokens."""
+    model = runs.pretrained(tmp_path, max_position_embeddings=TOKENS, attention_bias=True)
+    peaked.attending_nearby(AutoModelForCausalLM.from_pretrained(model["model"])).save_pretrained(
+        model["model"]
+    )
     options = runs.settings(tmp_path, **model, tokens=TOKENS, join=True, batch=1, steps=3, lr=1e-3)
     (tmp_path / "recipe.yaml").write_text(json.dumps(options | {"save_every": 2}))
     return str(tmp_path / "recipe.yaml")

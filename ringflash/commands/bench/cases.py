@@ -13,7 +13,8 @@ from ringflash.base.masks.spec import MaskSpec
 from ringflash.commands.plan.documents import MEDIAN, log_normal_documents
 from ringflash.kernels import BACKENDS
 
-_SWITCHES = ("full", "alibi", "softcap", "dropout", "deterministic", "fp8", "float16", "float32", *BACKENDS)
+_OPTIONS = ("alibi", "softcap", "dropout", "deterministic", "fp8", "sampled")
+_SWITCHES = ("full", *_OPTIONS, "float16", "float32", *BACKENDS)
 _COUNT = r"[1-9]\d{0,8}[KM]?"
 _SETTINGS = {
     "heads": f"{_COUNT}:{_COUNT}",
@@ -100,6 +101,7 @@ class Case:
             "dropout": {"dropout": 0.1},
             "deterministic": {"deterministic": True},
             "fp8": {"precision": "fp8"},
+            "sampled": {"sampled_backward": True},
             **{name: {"backend": name} for name in BACKENDS},
         }
         chosen = {

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ringflash.base.checks import checked_tolerance
 from ringflash.commands.bench import baselines
 from ringflash.commands.bench.baselines import Attend
 from ringflash.commands.bench.cases import Case
@@ -24,6 +25,7 @@ CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
 OURS = "ringflash"
 BOTH = "forward and backward TFLOP/s"
 
+_UNUSUAL = ("precision", "deterministic", "sampled_backward")
 _SAMPLED_ROWS = 16
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.15  # relative L2
 
@@ -33,7 +35,7 @@ class Options(ReportOptions):
     cases: tuple[str, ...] = CASES
     """Each is TOKENS or BATCHxTOKENS, then after commas any of heads=32:8, dim=128, window=4K, full,
     documents[=SEED], median=2048 (of the documents' lengths), alibi, softcap, dropout, deterministic, fp8,
-    float16, float32 and a back end's name."""
+    sampled (for its cost: random inputs skip nothing), float16, float32 and a back end's name."""
     peers: tuple[Baseline, ...] = ("fa3", "fa4", "cudnn", "flash", "flex", "unfused")
     """What to compare with, wherever it is installed and can express the case."""
     rounds: Count = 5
@@ -61,9 +63,9 @@ def _all_figures(cases: list[Case], options: Options, device: torch.device) -> I
 
 
 def ours(case: Case, device: torch.device) -> dict[str, Attend]:
-    """The public call and, if the case asks for FP8 or determinism, the same call without them."""
+    """The public call and, if the case asks for FP8, determinism or sampling, the same call without them."""
     options = case.options(device)
-    usual = {name: value for name, value in options.items() if name not in ("precision", "deterministic")}
+    usual = {name: value for name, value in options.items() if name not in _UNUSUAL}
     calls = {OURS: options} | ({f"{OURS}, usual": usual} if len(usual) < len(options) else {})
     return {name: partial(attention, **chosen) for name, chosen in calls.items()}
 
@@ -127,6 +129,8 @@ class Check:
             return False
         in_fp8 = "fp8" in self._case.switches and (name == OURS or len(results) == 1)
         tolerance = _FP8_TOLERANCE if in_fp8 else _TOLERANCE
+        if "sampled" in self._case.switches and name == OURS:
+            tolerance += 2 * checked_tolerance(True)
         results[:2] = [x[:, self._rows] for x in results[:2]]
         for what, result, exact in zip(("out", "dq", "dk", "dv"), results, self._exact, strict=False):
             error = float((result - exact).norm() / exact.norm().clamp(min=1e-30))

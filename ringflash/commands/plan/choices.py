@@ -34,6 +34,7 @@ class Choice(NamedTuple):
 
 def choices_for(options: Options, model: ModelShape) -> Iterator[Choice]:
     machines, engine, usable = machines_of(options, model), engine_of(options), usable_gib(options) * GIB
+    switches = options.tiled_mlp, options.offload, options.median is not None, bool(options.sampled_backward)
     for size in _factors(options.gpus, options.ring_size):
         rings = options.gpus // size
         batch = options.batch or rings
@@ -41,7 +42,6 @@ def choices_for(options: Options, model: ModelShape) -> Iterator[Choice]:
         for split in _factors(math.gcd(size, *(x.heads for x in model.attention)), options.head_parallel):
             if split > options.gpus_per_node and options.head_parallel is None:
                 continue
-            switches = options.tiled_mlp, options.offload, options.median is not None
             job = Job(size, split, options.strategy, count, engine, zero_buffers(options, model), *switches)
             found = [project(model, machines, job, lengths) for lengths in sequences_of(options)]
             memory = max((p.memory for p in found), key=lambda x: x.most)

@@ -40,3 +40,4 @@ class Job(NamedTuple):
     tiled_mlp: bool
     offload: bool
     packed: bool  # whether sequences are of several documents, so that each has a plan of its own
+    sampled_backward: bool

@@ -63,7 +63,13 @@ def count_memory(
     """`buffer_bytes` are the ring's, for each of the model's shapes of attention."""
     costs, ranks, trained = COSTS[job.engine], machines.gpus, model.trained_weights
     frozen = model.weights + model.adapter_weights + model.frozen_weights - trained
-    footprint = Footprint(model, tokens, ring_size=job.ring_size, head_parallel=job.head_parallel)
+    footprint = Footprint(
+        model,
+        tokens,
+        ring_size=job.ring_size,
+        head_parallel=job.head_parallel,
+        sampled_backward=job.sampled_backward,
+    )
     zeros = torch.zeros(tokens.shape, dtype=torch.float64)
     moments = torch.stack(
         [torch.stack([zeros + x for x in moment]) for moment in _moments(footprint, job, ranks, buffer_bytes)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Limits
 from ringflash.commands.outputs import prepare_plot
 from ringflash.commands.plan.gpus import Name
@@ -41,6 +42,8 @@ class Options(Checked):
     """Compute each MLP in tiles of tokens."""
     offload: bool = False
     """Keep what checkpointing saves in host memory."""
+    sampled_backward: bool | float = False
+    """Count the memory of a sampled backward pass. The times stay those of the exact pass."""
     median: Size | None = None
     """Pack documents whose lengths are log-normal, with this median. Default: one document."""
     sigma: Amount = 1.3
@@ -86,6 +89,7 @@ class Options(Checked):
             raise ValueError(f"--deepspeed configures DeepSpeed, but the engine is {self.engine}. Drop one.")
         if self.lora_targets and not self.lora_rank:
             raise ValueError("--lora-targets needs --lora-rank.")
+        checked_tolerance(self.sampled_backward)
         prepare_plot(self.plot)
 
     @staticmethod

@@ -9,7 +9,7 @@ from ringflash.integrations.hf.configs import context_of
 
 _AS_THEY_ARE = (
     *("model", "model_config", "trust_remote_code", "allow_untested", "lora_rank", "lora_targets"),
-    *("engine", "deepspeed", "offload", "ring_size", "head_parallel"),
+    *("engine", "deepspeed", "offload", "sampled_backward", "ring_size", "head_parallel"),
 )
 _NOT_COUNTED = {"dtype": "float32", "checkpointing": False, "tiled_loss": False}
 

@@ -11,7 +11,7 @@ from ringflash.commands.train import recipe
 
 _SHARED = (
     *("model_config", "trust_remote_code", "allow_untested", "tokens", "lora_rank", "lora_targets"),
-    *("deepspeed", "tiled_mlp", "offload"),
+    *("deepspeed", "tiled_mlp", "offload", "sampled_backward"),
 )
 
 

@@ -126,7 +126,12 @@ def _set_checkpointing(record: Record) -> None:
     function = ActivationCheckpoint(options.offload)
     if options.checkpointing == "auto":
         function = record.auto_checkpoint = AutoCheckpoint(
-            parts.model, record.shape, record.tiles, options.offload, options.tiled_loss
+            parts.model,
+            record.shape,
+            record.tiles,
+            options.offload,
+            options.tiled_loss,
+            bool(options.sampled_backward),
         )
     if options.checkpointing and _can_checkpoint(parts):
         internals.set_checkpointing(parts.backbone, function)

@@ -39,7 +39,8 @@ def add(
 
     Keys that straddle two tiles add to both, each with half of the square.
     """
-    share = tl.minimum(weight / tl.maximum(total, 1e-30), 1.0)  # A sum that overflowed gives 1, not NaN.
+    root = tl.rsqrt(tl.maximum(total, 1e-30))  # This takes half the instructions of a division.
+    share = tl.minimum(weight * root * root, 1.0)  # A sum that overflowed gives 1, not NaN.
     norms = tl.sqrt(tl.sum((share * share).reshape(share.shape[0] // _GROUP, _GROUP), 1))
     low = tl.minimum(first, n_keys - 1).to(tl.uint32) // _KEYS
     high = (tl.minimum(first + KEYS, n_keys) - 1).to(tl.uint32) // _KEYS

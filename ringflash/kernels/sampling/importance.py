@@ -20,8 +20,8 @@ _HALF_OF_ONE_QUERY = CODES_PER_OCTAVE * round(math.log2(SHARE_UNIT / 2))
 
 # A gradient's squared norm is this fraction of what it would be if each query had all its weight in one tile.
 # Flat attention has less: _FLAT over the number of tiles that the weight is spread across. Both are fitted to
-# the layers of SmolLM2, trained and untrained, so that the error of the median layer is the tolerance.
-_PEAKED, _FLAT = 0.25, 20.0
+# the layers of SmolLM2, trained and untrained, so that the worst layer's error is within twice the tolerance.
+_PEAKED, _FLAT = 0.18, 15.0
 _NEGLIGIBLE = 1e-5  # a query's part of its tile's squared size
 
 

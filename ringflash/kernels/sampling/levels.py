@@ -20,7 +20,7 @@ from ringflash.kernels.sampling.importance import CODE_OF_ONE, CODES, importance
 from ringflash.kernels.sampling.record import CODES_PER_OCTAVE, Table
 
 _HIGHEST_LEVEL = 8  # A draw is one byte, so no chance is below 1 / 256.
-_COUNTED = 2**20  # about how many tiles the histogram is made from
+_COUNTED = 2**17  # about how many tiles the histogram is made from
 _GOLDEN = 159  # 256 over the golden ratio. Its multiples spread evenly over a byte's values.
 
 

@@ -30,11 +30,17 @@ class AutoCheckpoint(ActivationCheckpoint):
     """Offload and tiles are always used if they were asked for, and otherwise where memory is short."""
 
     def __init__(
-        self, model: nn.Module, shape: ModelShape, switch: tiles.TileSwitch, offload: bool, tiled_loss: bool
+        self,
+        model: nn.Module,
+        shape: ModelShape,
+        switch: tiles.TileSwitch,
+        offload: bool,
+        tiled_loss: bool,
+        sampled_backward: bool = False,
     ) -> None:
         super().__init__(offload)
         self._model, self._shape, self._switch = model, shape, switch
-        self._always_offloads, self._tiled_loss = offload, tiled_loss
+        self._always_offloads, self._tiled_loss, self._samples = offload, tiled_loss, sampled_backward
         self._measured: dict[bool, float] = {}  # the most bytes a token of any layer, without and with tiles
         self._remedies: budget.Remedies | None = None
         self._logged: set[budget.Remedies] = set()
@@ -47,6 +53,7 @@ class AutoCheckpoint(ActivationCheckpoint):
             self._switch,
             self._always_offloads,
             self._tiled_loss,
+            self._samples,
         )
 
     @contextmanager
@@ -103,7 +110,9 @@ class AutoCheckpoint(ActivationCheckpoint):
 
     def _costs(self, hidden: Tensor) -> budget.Costs:
         shape, tokens, size = self._shape, hidden.shape[:-1].numel(), hidden.element_size()
-        footprint = Footprint(shape, torch.tensor(tokens, device="cpu"), size, ring_size=job.size())
+        footprint = Footprint(
+            shape, torch.tensor(tokens, device="cpu"), size, job.size(), sampled_backward=self._samples
+        )
         kept = {tiled: float(footprint.kept_by_a_layer(tiled)) for tiled in (False, True)}
         kept |= {tiled: tokens * per_token for tiled, per_token in self._measured.items()}
         no_buffers = [0] * len(shape.attention)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ringflash.base.model_shape import AttentionShape, ModelShape
+from ringflash.kernels.contract import TILE_KEYS, TILE_QUERIES
 from ringflash.ops.memory import loss, tiles
 from ringflash.ring.plan import buffers
 
 _RECURRENT_CHUNK = 64  # A recurrent kernel's backward pass holds the state and its gradient this often.
 _MIXER_WIDTHS = 16  # A recurrent layer holds about this many numbers a token, in units of the model's width.
 _ROUTED_COPIES = 6  # of a token, for each of its experts: inputs, results and gradients, some in float32
+_TILE_BYTES = 10  # of the tables from which a sampled backward pass chooses its tiles
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Footprint:
     itemsize: int = 2
     ring_size: int = 1
     head_parallel: int = 1
+    sampled_backward: bool = False
 
     @property
     def checkpoints(self) -> Tensor:
@@ -70,7 +73,8 @@ class Footprint:
             queries, outputs = shape.heads * shape.dim, shape.heads * shape.value_dim
             keys = row_numbers(shape, split) * split
             traded = 2 * queries + 3 * outputs + 3 * keys if split > 1 else 0
-            moments.append(activations * (2 * width + 4 * queries + outputs + 4 * keys + traded) + ring)
+            buffered = ring + self.tokens * shape.heads * self._sampled_tiles * _TILE_BYTES
+            moments.append(activations * (2 * width + 4 * queries + outputs + 4 * keys + traded) + buffered)
             projections = max(projections, queries + keys)
         rows = self.tokens.clamp(max=tiles.TILE_TOKENS) if tiled else self.tokens
         copies = 5 if model.adapter_weights else 4  # Without adapters, backward works in place.
@@ -97,9 +101,16 @@ class Footprint:
         """How many of these weights have a gradient: none if the model has adapters, whose own are few."""
         return 0 if self.model.adapter_weights else weights
 
+    @property
+    def _sampled_tiles(self) -> int:
+        """How many tiles a sampled backward pass has for each token and head."""
+        keys = int(self.tokens.max()) * self.ring_size
+        return -(-keys // (TILE_QUERIES * TILE_KEYS)) if self.sampled_backward else 0
+
     def _attention_results(self, shape: AttentionShape) -> int:
-        """The bytes of one token's output and LSE."""
-        return shape.heads * (self.itemsize * shape.value_dim + 4)
+        """The bytes of one token's output, its LSE, and its part of a sampled backward pass's record."""
+        output = self.itemsize * shape.value_dim
+        return shape.heads * (output + 4 + min(self._sampled_tiles, output // 4))
 
 
 def row_numbers(shape: AttentionShape, head_parallel: int = 1) -> int:

@@ -168,6 +168,15 @@ def test_offloading_moves_what_checkpointing_keeps_to_the_host():
     assert 32 * each_layer <= (offloaded.pinned - kept.pinned)[0] <= 1.1 * 32 * each_layer
 
 
+def test_a_sampled_backward_pass_keeps_a_byte_for_each_tile_of_each_layer(capsys):
+    def pinned(**options):
+        return float(projected(LLAMA_3_8B, tokens=2**17, offload=True, **options).memory.pinned.sum())
+
+    tiles = 32 * 32 * (2**17 // 64) * (2**17 // 128)
+    assert pinned(sampled_backward=True) - pinned() == pytest.approx(tiles * 17 / 16, rel=0.1)
+    assert "--sampled-backward 0.01" in output_of(capsys, "--tokens", "32768", "--sampled-backward", "0.01")
+
+
 def test_a_model_without_attention_sends_no_keys():
     choice = projected(LLAMA_3_8B._replace(attention=Counter()))
     assert choice.attention_seconds == 0 and not choice.first.sent_bytes.any() and choice.imbalance == 1

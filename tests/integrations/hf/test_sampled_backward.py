@@ -14,7 +14,7 @@ IDS = torch.randint(3, 60, (1, 768), generator=torch.Generator().manual_seed(0))
 
 
 def peaked_model(family="llama"):
-    return build(family, max_position_embeddings=768, initializer_range=0.5)
+    return peaked.attending_nearby(build(family, max_position_embeddings=768, attention_bias=True))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

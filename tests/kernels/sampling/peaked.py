@@ -23,6 +23,14 @@ def inputs(tokens, *, heads=(2, 1), dims=(32, 32), dtype=torch.float32, **shape)
     return [x.to(dtype) for x in (q, k, v, dout)]
 
 
+def attending_nearby(model):
+    """Give all queries and keys one large bias. RoPE turns that into a score that falls with distance."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            torch.nn.init.constant_(weight, 3.0)
+    return model
+
+
 def however_small():
     """Sample calls that are too small to gain by it."""
     return patch.dict(record.SMALLEST_CALL, cpu=(0, 0), cuda=(0, 0))

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("however_small")
 OPTIONS = ("softcap", "alibi", "sinks", "dropout")
 # Between them, these run each of hopper's backward loops, and every option.
 KINDS = [
-    pytest.param(((128, 128), HALF, ()), marks=pytest.mark.gpu_gate),
+    pytest.param(((128, 128), HALF, ()), marks=[pytest.mark.gpu_gate, pytest.mark.slow]),
     ((64, 64), HALF, OPTIONS),
     pytest.param(((24, 40), torch.float32, ("alibi",)), marks=pytest.mark.slow),
     *[((256, 256), HALF, ()), ((192, 128), HALF, ()), ((328, 400), torch.float16, OPTIONS)] * GPU,
@@ -36,6 +36,8 @@ def random_levels(seed):
     drawn = []
 
     def draw(inputs, sums, params, lengths, peers):
+        if inputs.record is None:  # Some queries see no key, so the call stays exact.
+            return [None]
         shape = record.Table(inputs.record, inputs.q, lengths).read().shape
         levels = torch.randint(6, shape, generator=torch.Generator().manual_seed(seed))
         drawn.append(levels.masked_fill(levels > 2, SKIPPED).to(DEVICE, torch.uint8))
