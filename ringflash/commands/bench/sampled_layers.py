@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringflash.commands.bench import flash_attention, kernels
+from ringflash.commands.bench.cases import Case
 from ringflash.commands.bench.links import ReplayCommunicator
 from ringflash.commands.bench.report import Figure
 from ringflash.commands.bench.timing import Run, race
@@ -67,8 +68,10 @@ def times(case: str, layer: Layer, entrants: dict[str, float], rounds: int) -> I
     for name, run in runs.items():
         _check(f"{case}: {name}", run(), exact, entrants.get(name, 0.0))
     del exact
+    _, tokens, heads, dim = layer.dout.shape
+    flops = sum(Case(case, 1, tokens, (heads, heads), (dim,)).flops.values())
     for name, seconds in race(runs, rounds, 0.3).items():
-        yield Figure(case, name, "calls/s of both passes", 1 / seconds)
+        yield Figure(case, name, "TFLOP/s of both passes, as if exact", flops / seconds / 1e12)
 
 
 def ring_times(
