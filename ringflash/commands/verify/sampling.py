@@ -72,7 +72,7 @@ def comparison(run: training.Options, ring: Ring) -> str:
 
     def gradient(dtype: str, sampled_backward: bool | float) -> Gradient:
         gc.collect()  # An enabled model refers to itself, and the last one must go first.
-        options = {"ring": ring, "checkpointing": True, "allow_untested": True}
+        options: dict[str, Any] = {"ring": ring, "checkpointing": True, "allow_untested": True}
         enabled = hf.enable(pretrained.model(dtype), sampled_backward=sampled_backward, **options)
         torch.manual_seed(0)  # Only a model in training is checkpointed, so its dropout must repeat.
         return gradient_of(enabled.to(ring.device).train(), batch)
