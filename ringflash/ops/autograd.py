@@ -190,7 +190,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
-    out, lse, q, k, v, sinks, slopes, seed, record = [*ctx.saved_tensors, None, None][:9]
+    saved: list[Any] = [*ctx.saved_tensors, None, None]  # The seed and the record are not always there.
+    out, lse, q, k, v, sinks, slopes, seed, record = saved[:9]
     dout = torch.zeros_like(out) if gradients[0] is None else gradients[0]
     arguments = q, k, v, sinks, slopes, seed, *ctx.rest
     backward_pass = _backward_op if _traced() else _backward_pass
