@@ -22,7 +22,7 @@ from ringflash.ring import Layout
 from ringflash.ring.partition import partition_tokens
 from ringflash.ring.plan.cache import PlanCache
 from ringflash.ring.recurrence.halo import Halos
-from ringflash.ring.recurrence.runs import Runs
+from ringflash.ring.recurrence.runs import plan_on_runs
 from ringflash.ring.recurrence.stitching import Stitching
 
 Documents = Sequence[int] | Sequence[Sequence[int]] | Tensor
@@ -123,11 +123,7 @@ def _planned(
             "after every token. Use 'balanced', 'zigzag' or 'contiguous'."
         )
 
-    @torch.inference_mode(False)  # Later calls may save its indices for backward.
-    def make() -> Any:
-        return kind(Runs(plans.comm, plans.partition, x.device), *options)
-
-    return plans.get_other((kind, x.device, *options), make, call, x.shape[1])
+    return plan_on_runs(plans, x, call, kind, *options)
 
 
 def _by_row(run: Callable[..., Tensor], tensors: list[Any], documents: Any, layout: Layout | None) -> Tensor:

@@ -11,6 +11,7 @@ import ringflash
 from ringflash.kernels.choice import warn_once
 from ringflash.kernels.recurrent import choice, eager
 from tests import ranks
+from tests.ops.memory.peak import Allocations
 from tests.recurrences import RULES, convolution, each_document, results, scan, scan_inputs, worst_error
 from tests.reference import DEVICE
 
@@ -150,3 +151,14 @@ def test_the_fastest_convolution_is_right_in_bfloat16(width, dilation):
         return by_row(lambda part: convolution(part, weight, bias, dilation), x)
 
     assert worst_error(results(ours, tensors), results(theirs, tensors, torch.float64)) < 0.01
+
+
+def test_tiny_documents_take_no_more_memory_than_one_long_one():
+    tensors = scan_inputs("gated delta", 1200, dims=(64, 64))
+
+    def peak(documents):
+        with Allocations() as allocations:
+            results(partial(ringflash.recurrence, documents=documents, backend="eager"), tensors)
+        return allocations.peak
+
+    assert peak([3] * 400) < 1.2 * peak([1200])

@@ -86,11 +86,6 @@ class Spans:
         return Spans(torch.zeros_like(hi), hi.clamp(max=prompt)) | Spans(own, hi.clamp(min=prompt))
 
 
-def union_of(bounds: Sequence[tuple[Tensor, Tensor]]) -> Spans:
-    """Join bounds that are known not to overlap. Unlike `|`, this skips the check, which is quadratic."""
-    return _of_pairs(tuple(_checked(lo, hi) for lo, hi in bounds))
-
-
 def _of_pairs(pairs: tuple[tuple[Tensor, Tensor], ...]) -> Spans:
     spans = object.__new__(Spans)
     spans.__setstate__(SpanSet(pairs))

@@ -22,6 +22,10 @@ class Options(trainers.TrainerOptions):
 
 
 def main(options: Options) -> None:
+    if "packing" in options.peers:
+        raise ValueError(
+            "--peers packing is for ringflash bench grpo: TRL packs no trees for DPO. Leave it out."
+        )
     case = f"a prompt of {options.prompt:,}, 2 answers of {options.answer:,}"
     report("DPO step", trainers.figures(case, partial(_trainer, options), options), options)
 

@@ -1,4 +1,4 @@
-"""`ringflash bench grpo`: GRPO's update on a long prompt's answers, in one micro-batch, beside stock TRL."""
+"""`ringflash bench grpo`: GRPO's update on a prompt's rollouts, in one micro-batch, beside stock TRL."""
 
 import warnings
 from dataclasses import dataclass
@@ -21,17 +21,35 @@ class Options(trainers.TrainerOptions):
     """The tokens of the prompt."""
     answers: Annotated[int, Limits(at_least=2)] = 8
     """How many answers it has. GRPO compares them, so it needs two or more."""
+    turns: Count = 1
+    """The turns of each answer, with `answer` tokens in each. Rollouts fork in two between turns."""
 
 
 def main(options: Options) -> None:
-    case = f"a prompt of {options.prompt:,}, {options.answers} answers of {options.answer:,}"
+    turns = f"{options.turns} turns of " if options.turns > 1 else ""
+    rows = options.answers * (options.prompt + options.turns * options.answer)
+    tree = options.prompt + options.answer * len({x for path in _paths(options) for x in path})
+    case = f"a prompt of {options.prompt:,}, {options.answers} answers of {turns}{options.answer:,}"
+    case += f", whose tree has 1/{rows / tree:.2f} of the tokens"
     report("GRPO update", trainers.figures(case, partial(_trainer, options), options), options)
+
+
+def _paths(options: Options) -> list[list[int]]:
+    """For each answer, a number for each of its turns. Answers that share a turn have the same one."""
+    last = options.turns - 1
+    return [
+        [1 + turn + options.turns * (answer >> (last - turn)) for turn in range(options.turns)]
+        for answer in range(options.answers)
+    ]
 
 
 def _trainer(options: Options, module: ModuleType, model: Any, arguments: dict[str, Any]) -> Any:
     """The answers are fixed. They are fetched and scored once, in the step that is not timed."""
     prompt = random_ids(options.prompt, 0)
-    answers = [[*random_ids(options.answer - 1, 1 + n), 0] for n in range(options.answers)]
+    texts = (
+        [token for turn in path for token in random_ids(options.answer, turn)] for path in _paths(options)
+    )
+    answers = [[*text[:-1], 0] for text in texts]
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         return {"prompt_ids": [prompt] * len(prompts), "completion_ids": answers, "logprobs": None}
@@ -44,7 +62,7 @@ def _trainer(options: Options, module: ModuleType, model: Any, arguments: dict[s
         per_device_train_batch_size=options.answers,
         num_generations=options.answers,
         num_iterations=arguments["max_steps"],
-        max_completion_length=options.answer,
+        max_completion_length=options.turns * options.answer,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")

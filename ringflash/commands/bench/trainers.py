@@ -4,12 +4,13 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import tokenizers
 import torch
@@ -23,6 +24,7 @@ from ringflash.commands.bench.report import Figure
 from ringflash.commands.bench.timing import default_device, synchronize
 from ringflash.commands.limits import Count
 from ringflash.integrations import trl as ours
+from ringflash.integrations.hf import split
 
 _WORDS = 64  # The text uses the first ids of the model's vocabulary, which changes no time. 0 ends it.
 _AGREEMENT = 0.03  # of the first step's entropy and gradient norm
@@ -37,8 +39,15 @@ class TrainerOptions(models.ModelOptions):
     """The tokens of each answer."""
     steps: Count = 3
     """The timed steps. They follow one that is not."""
-    peers: tuple[Literal["cudnn", "flash", "none"], ...] = ("cudnn", "flash")
-    """The SDPA kernels that stock TRL runs on."""
+    peers: tuple[Literal["cudnn", "flash", "packing", "unshared", "none"], ...] = ("cudnn", "flash")
+    """The SDPA kernels that stock TRL runs on; for GRPO, the prefix trees of TRL's AsyncGRPOTrainer; and
+    ringflash without prefix trees."""
+
+
+class _Entrant(NamedTuple):
+    name: str
+    trainers: ModuleType
+    setting: AbstractContextManager[object] = nullcontext()
 
 
 class _Run(NamedTuple):
@@ -49,17 +58,17 @@ class _Run(NamedTuple):
 def figures(case: str, make: TrainerMaker, options: TrainerOptions) -> Iterator[Figure]:
     """Each entrant has the GPU's memory to itself, and starts from the same weights and tokens."""
     on_gpu = default_device().type == "cuda"
-    baselines = [name for name in options.peers if name == "flash" or (name == "cudnn" and on_gpu)]
+    baselines = [name for name in options.peers if name != "none" and (on_gpu or name != "cudnn")]
     first_steps = {}
-    for entrant in ("ringflash", *baselines):
-        outcome = models.within_memory(partial(_train, entrant, make, options), f"{case}: {entrant}")
+    for entrant in map(_entrant, ("ringflash", *baselines)):
+        name = entrant.name
+        outcome = models.within_memory(partial(_train, entrant, make, options), f"{case}: {name}")
         if outcome is None:
             continue
         run, gib = outcome
         # The first loss is the same for any model, so the gradient and the entropy are compared.
-        first_steps[entrant] = {name: run.first_log[name] for name in ("grad_norm", "entropy")}
+        first_steps[name] = {metric: run.first_log[metric] for metric in ("grad_norm", "entropy")}
         models.check_first_steps(case, first_steps, _AGREEMENT)
-        name = entrant if entrant == "ringflash" else f"stock TRL, {entrant}"
         yield Figure(case, name, "steps/minute", 60 / run.seconds)
         if on_gpu:
             yield Figure(case, name, "peak GiB", gib)
@@ -89,7 +98,21 @@ class _Stopwatch(transformers.TrainerCallback):
         self.moments.append(time.perf_counter())
 
 
-def _train(entrant: str, make: TrainerMaker, options: TrainerOptions) -> _Run:
+def _entrant(name: str) -> _Entrant:
+    if name == "packing":
+        from ringflash.commands.bench import tree_packing
+
+        return _Entrant(
+            f"TRL's packing, {tree_packing.kernel_name()}", tree_packing, tree_packing.local_kernel()
+        )
+    if name == "unshared":
+        return _Entrant("ringflash, unshared", ours, patch.object(split, "find_prefixes", return_value=None))
+    if name == "ringflash":
+        return _Entrant(name, ours)
+    return _Entrant(f"stock TRL, {name}", trl, sdpa_kernel(SDPA_KERNELS[name]))
+
+
+def _train(entrant: _Entrant, make: TrainerMaker, options: TrainerOptions) -> _Run:
     model, stopwatch = models.random_model(models.LLAMA_1B, options.model, options.layers), _Stopwatch()
     on_gpu = default_device().type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
@@ -101,10 +124,10 @@ def _train(entrant: str, make: TrainerMaker, options: TrainerOptions) -> _Run:
             "pad_to_multiple_of": None,  # TRL pads on Hopper, and a mask would cost stock its causal kernels.
         }
         arguments |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-        trainer = make(ours if entrant == "ringflash" else trl, model, arguments)
+        trainer = make(entrant.trainers, model, arguments)
         trainer.add_callback(stopwatch)
         trainer.remove_callback(transformers.PrinterCallback)
-        with sdpa_kernel(SDPA_KERNELS[entrant]) if entrant in SDPA_KERNELS else nullcontext():
+        with entrant.setting:
             trainer.train()
     seconds = statistics.median(end - start for start, end in pairwise(stopwatch.moments))
     return _Run(seconds, trainer.state.log_history[0])

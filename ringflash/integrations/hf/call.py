@@ -38,12 +38,11 @@ class ModelCall:
     - A shard comes from `ring.shard`, with a `layout`. That moves into the attention mask, the one argument
       that reaches every layer, also when a checkpoint recomputes.
     - A whole batch is the same on all ranks of a ring. `shard_inputs` makes a shard of it at the backbone's
-      entry, and `split` can then gather results back into the batch's shape.
+      entry, with shared prefixes stored once. `split` can then gather results back into the batch's shape.
 
     Attributes:
         arguments: the call's arguments, as the stock forward may take them.
         has_tiled_head: whether the result comes from this rank's hidden states, without whole logits.
-        shares_prompts: whether a prompt that several rows begin with may be computed once.
         layout: where the ring's tokens are. It is None for a local batch, and a whole one until it is split.
         split: how a whole batch was divided, once it has been.
     """
@@ -69,7 +68,6 @@ class ModelCall:
 
         wants_tiled_loss = self.is_language_model and record.options.tiled_loss and bool(self.labels)
         self.has_tiled_head = wants_tiled_loss or self.score_request is not None
-        self.shares_prompts = self.score_request is not None
 
     @property
     def ring(self) -> RingGroup | None:
@@ -81,9 +79,9 @@ class ModelCall:
 
     @property
     def targets(self) -> Tensor:
-        """The shifted labels of this rank's tokens."""
+        """The shifted labels of this rank's tokens. In a tree, its forks' further targets follow."""
         if self.is_whole:
-            return self.split.targets
+            return self.split.targets.labels
         if "shift_labels" in self.labels:
             return self.labels["shift_labels"]
         if self.layout is not None:
@@ -117,7 +115,7 @@ class ModelCall:
         """Divide a whole batch over the ring, and return the backbone's arguments for this rank's tokens."""
         assert self._ring is not None
         labels = self.labels if self.has_tiled_head else {}
-        self.split = BatchSplit(self._record, self._ring, inputs | labels, self.shares_prompts)
+        self.split = BatchSplit(self._record, self._ring, inputs | labels)
         self.layout = self.split.layout
         return self.split.arguments(backbone, inputs)
 

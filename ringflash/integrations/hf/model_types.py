@@ -41,7 +41,12 @@ WITH_IMAGES = frozenset(
 )
 
 WITH_POSITION_TABLE = frozenset({"biogpt", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gptj", "opt"})
-WITH_POSITIONS_FROM_MASK = frozenset({"biogpt", "opt"})
+WITH_POSITIONS_FROM_MASK = frozenset({"opt"})
+# Their results change if all of a document's positions move by one amount.
+WITH_ABSOLUTE_POSITIONS = WITH_POSITION_TABLE.union(
+    {"beam", "ministral3", "mistral4"},  # They scale their queries by position.
+    {"dory", "ergo", "hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl"},  # They scale channels after RoPE.
+)
 
 ALIBI = "it builds its ALiBi bias from a rank's own tokens, outside attention"
 

@@ -41,7 +41,7 @@ def model_forward(record: Record, model: PreTrainedModel, stock: Forward, *args:
         else:
             outputs = run_until(backbone, stock, **call.backbone_inputs())
     if call.score_request:
-        return call.split.layout.restore(head.scores(outputs, call.score_request))
+        return call.split.targets.restore(head.scores(outputs, call.score_request))
     return loss.tiled_output(call, head, outputs)
 
 

@@ -4,21 +4,23 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ringflash.integrations.hf import internals, model_types
+from ringflash.integrations.hf import internals, model_types, prefixes
 from ringflash.integrations.hf.masks import ShardMask, document_positions
 from ringflash.integrations.hf.patching import Arguments
 from ringflash.integrations.hf.record import Record
-from ringflash.integrations.hf.shared_prompts import SharedPromptMask, can_share_prompts
 from ringflash.integrations.hf.vision.towers import modalities, tower_inputs
 from ringflash.ring import Ring
 from ringflash.ring.batch.packing import IGNORED, IMPLIED, pack, refuse_implied
-from ringflash.ring.batch.sharding import BatchLayout, shard_uncounted
+from ringflash.ring.batch.prefixes import SharedPrefixes, find_prefixes
+from ringflash.ring.batch.sharding import BatchLayout
+from ringflash.ring.batch.targets import Targets, find_targets
 
 LABELS = ("labels", "shift_labels")
 FOR_THE_LOSS = (*LABELS, "num_items_in_batch", "logits_to_keep")
@@ -29,29 +31,43 @@ class BatchSplit:
 
     Attributes:
         layout: the layout of the batch's tokens, packed into one row without their padding.
-        targets: (1, shard), the shifted labels of this rank's tokens.
+        count_of_targets: in the whole batch.
     """
 
-    def __init__(self, record: Record, ring: Ring, arguments: Arguments, shares_prompts: bool) -> None:
+    def __init__(self, record: Record, ring: Ring, arguments: Arguments) -> None:
         self._shape = _shape(arguments)
         self._positions = _positions(record.parts.backbone, arguments, self._shape)
         batch = {name: arguments.get(name) for name in ("input_ids", "attention_mask", *LABELS)}
         if batch["input_ids"] is None:
             batch["input_ids"] = torch.zeros(self._shape, dtype=torch.int64, device="cpu")
-        batch["position_ids"] = document_positions(self._positions)
-        batch["index"] = torch.arange(self._shape.numel(), device="cpu").view(self._shape)
-        is_shared = shares_prompts and can_share_prompts(record.parts, arguments)
-        shard = shard_uncounted(
-            ring, batch, is_shared, strategy=record.options.strategy, window=record.shape.window
-        )
-        self.layout: BatchLayout = shard["layout"]
-        self.targets, self._index, self._input_ids = shard["shift_labels"], shard["index"], shard["input_ids"]
-        mask = ShardMask if self.layout.shared is None else SharedPromptMask
-        self._mask = mask(self.layout, self._largest_position(), whole_ids=batch["input_ids"])
+        self._packed = pack(batch | {"position_ids": document_positions(self._positions)})
+        self.count_of_targets = self._packed.targets
 
-    def select(self, x: Tensor) -> Tensor:
-        """This rank's tokens: (rows, tokens, ...) gives (1, shard, ...), on the ring's device."""
-        return x.flatten(0, 1)[self._index.to(x.device)].to(self._index.device)
+        shared = self._find_prefixes(record, ring, arguments)
+        options = {"strategy": record.options.strategy, "window": record.shape.window}
+        self.layout = BatchLayout(
+            ring, self._packed, options, shared, **{"the batch's padding": self._packed.kept}
+        )
+        self._index = self.layout.take(self.layout.origins)
+        self._input_ids = self.layout.take(self._packed.columns["input_ids"])
+        largest = self.layout.largest_position if self._positions.ndim == 2 else int(self._positions.max())
+        mask = ShardMask if shared is None else prefixes.TreeMask
+        self._mask = mask(self.layout, largest, whole_ids=batch["input_ids"])
+
+    @cached_property
+    @torch.compiler.disable
+    def targets(self) -> Targets:
+        """What this rank's head scores."""
+        return find_targets(self.layout, self._packed, merges=True)
+
+    def separate_targets(self) -> Targets:
+        """Like `targets`, for a head whose scores depend on more than a token and its label."""
+        return find_targets(self.layout, self._packed, merges=False)
+
+    def select(self, x: Tensor, targets: Targets | None = None) -> Tensor:
+        """From (rows, tokens, ...) to (1, ...) on the ring's device: this rank's tokens, or its `targets`."""
+        index = self._index if targets is None else targets.origins
+        return x.flatten(0, 1)[index.to(x.device)].to(index.device)
 
     def arguments(self, backbone: PreTrainedModel, whole: Arguments) -> Arguments:
         """The backbone's arguments for this rank's tokens. A tower's inputs stay whole, for `vision`."""
@@ -88,13 +104,26 @@ class BatchSplit:
         required = [field.name for field in dataclasses.fields(outputs)][:1]
         return type(outputs)(**dict.fromkeys(required) | whole)
 
+    def _find_prefixes(self, record: Record, ring: Ring, arguments: Arguments) -> SharedPrefixes | None:
+        """Stock's default positions count the padding before a row, which would keep equal rows apart.
+
+        So where only distances matter, the rows of a tree are numbered from their first real token.
+        """
+        packed, positions = self._packed, self._positions
+        if len(packed.documents) < 2 or not prefixes.is_plain_text(arguments):
+            return None
+        if arguments.get("position_ids") is None and prefixes.has_relative_positions(record.parts):
+            positions = (positions - packed.kept.int().argmax(1, keepdim=True)).clamp(min=0)
+            packed = packed._replace(columns=packed.columns | {"position_ids": positions[packed.kept]})
+        shared = find_prefixes(packed, prefixes.thresholds(record.shape, ring))
+        if shared is not None:
+            self._positions = positions
+        return shared
+
     def _whole_router_logits(self, logits: Tensor) -> Tensor:
         if logits.ndim == 2:  # Most routers merge the rows and the tokens.
             return self.layout.restore(logits[None]).flatten(0, 1)
         return self.layout.restore(logits)
-
-    def _largest_position(self) -> int:
-        return self.layout.largest_position if self._positions.ndim == 2 else int(self._positions.max())
 
 
 def document_targets(batch: Mapping[str, Any]) -> Tensor:

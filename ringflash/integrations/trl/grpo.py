@@ -29,7 +29,6 @@ class _Judgement(NamedTuple):
 
 
 class _GroupMixin(RolloutMixin):
-    _shares_prompts = True
     _evaluates_rings_apart = False  # A prompt's completions may be on several rings.
 
     @property

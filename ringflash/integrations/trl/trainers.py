@@ -21,7 +21,6 @@ from ringflash.integrations.trl import fused_head
 class TRLMixin(RingMixin):
     """Adds what TRL's trainers have beyond Trainer: a fused head, a reference model and more metrics."""
 
-    _shares_prompts = False  # whether to look for rows that begin with the same prompt
     _reference: nn.Module | None = None
 
     @property
@@ -68,7 +67,7 @@ class TRLMixin(RingMixin):
     def _ring_step(self) -> Iterator[None]:
         with super()._ring_step(), ExitStack() as stack:
             for model in self._models:
-                stack.enter_context(fused_head.on_ring(model, self.ring, self._shares_prompts))
+                stack.enter_context(fused_head.on_ring(model, self.ring))
             yield
 
 
@@ -78,8 +77,6 @@ class SFTTrainer(TRLMixin, trl.SFTTrainer):
 
 class _PreferenceMixin(TRLMixin):
     """DPO and KTO may compute their reference's log-probabilities before the first step."""
-
-    _shares_prompts = True
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         with self._ring_step():

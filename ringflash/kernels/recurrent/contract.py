@@ -35,7 +35,7 @@ class RecurrentBackend(Protocol):
 
     def scan(
         self, inputs: ScanInputs, offsets: Offsets, first: Tensor | None, scale: float, normalize: bool
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The output and, if `first` is given, each sequence's last state. Both are differentiable.
 
         States are fp32 (sequences, heads, key_dim, value_dim). Without `first`, they start from zeros.

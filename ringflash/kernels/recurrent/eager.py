@@ -1,10 +1,11 @@
 """Recurrent layers in plain PyTorch, in fp32 and linear memory.
 
 The scan works on chunks of tokens. Inside a chunk, all tokens are computed at once from the state that the
-chunk starts with, so only the states are carried by a loop.
+chunk starts with, so only the states are carried by a loop. Each step takes one chunk of every sequence.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ringflash.kernels.recurrent.contract import Offsets, ScanInputs
 
 _CHUNK = 64
 _CHANNEL_CHUNK = 16  # A decay for each channel takes chunk * key_dim numbers a token.
+_SHORT_CHUNKS = (4, 16)  # for sequences that fit in one, so that padding stays in step with the tokens
 
 
 def scan_refusal(v: Tensor, key_dim: int) -> str | None:
@@ -22,24 +24,27 @@ def scan_refusal(v: Tensor, key_dim: int) -> str | None:
 
 def scan(
     inputs: ScanInputs, offsets: Offsets, first: Tensor | None, scale: float, normalize: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     q, k, v, decay, beta = inputs
-    heads, size = v.shape[2], _CHUNK if decay.ndim == 3 else _CHANNEL_CHUNK
-    counts, slots = _chunk_slots(offsets.host, size)
-    slots = slots.to(v.device)
+    q, k = (unit_length(x.float()) if normalize else x.float() for x in (q, k))
+    inputs, lengths = ScanInputs(q * scale, k, v, decay, beta), offsets.host.diff()
+    longest = _CHUNK if decay.ndim == 3 else _CHANNEL_CHUNK
+    sizes = torch.full_like(lengths, longest)
+    for size in reversed(_SHORT_CHUNKS):
+        sizes[lengths <= size] = size
 
-    def chunked(x: Tensor) -> Tensor:
-        """Reshape to (chunks, heads, size, width). Unused slots hold zeros, which do not change the state."""
-        x = torch.atleast_3d(x[0].float()).repeat_interleave(heads // x.shape[2], 1)
-        grid = x.new_zeros(sum(counts) * size, *x.shape[1:]).index_copy(0, slots, x)
-        return grid.unflatten(0, (-1, size)).transpose(1, 2)
-
-    q, k = (unit_length(x.float()) if normalize else x for x in (q, k))
-    chunks = ScanInputs(
-        chunked(q) * scale, chunked(k), chunked(v), chunked(decay), None if beta is None else chunked(beta)
-    )
-    out, last = _scan_chunks(chunks, first, counts)
-    return out.transpose(1, 2).flatten(0, 1)[None, slots].to(v.dtype), last
+    out, last = torch.zeros_like(v), first
+    for size in sizes.unique().tolist():
+        sequences = (sizes == size).nonzero()[:, 0]
+        sequences = sequences[lengths[sequences].argsort(descending=True, stable=True)]
+        active, tokens, slots = _chunk_slots(offsets.host[sequences], lengths[sequences], size)
+        sequences, tokens, slots = (x.to(v.device) for x in (sequences, tokens, slots))
+        grid = partial(_chunked, v.shape[2], (sum(active), size), tokens, slots)
+        chunks = ScanInputs._make(None if x is None else grid(x) for x in inputs)
+        outs, states = _scan_chunks(chunks, None if first is None else first[sequences], active)
+        out = out.index_copy(1, tokens, outs.transpose(1, 2).flatten(0, 1)[None, slots].to(v.dtype))
+        last = None if last is None else last.index_copy(0, sequences, torch.cat(states[::-1]))
+    return out, last
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, silu: bool) -> Tensor:
@@ -60,15 +65,32 @@ def unit_length(x: Tensor) -> Tensor:
     return (x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
-def _chunk_slots(offsets: Tensor, size: int) -> tuple[list[int], Tensor]:
-    """Return each sequence's number of chunks, at least one, and each token's slot in the grid of chunks."""
-    lengths = offsets.diff()
+def _chunk_slots(starts: Tensor, lengths: Tensor, size: int) -> tuple[list[int], Tensor, Tensor]:
+    """Lay out a grid with every sequence's first chunk, then every second one, and so on. Longer ones lead.
+
+    Returns how many sequences are active in each of these steps, their tokens, and those tokens' slots.
+    """
     counts = ((lengths + size - 1) // size).clamp(min=1)
-    shifts = ((counts.cumsum(0) - counts) * size - offsets[:-1]).repeat_interleave(lengths)
-    return counts.tolist(), shifts + torch.arange(len(shifts), device="cpu")
+    active = len(counts) - counts.bincount().cumsum(0)[:-1]
+    sequences = torch.repeat_interleave(lengths)
+    places = torch.arange(len(sequences), device="cpu") - (lengths.cumsum(0) - lengths)[sequences]
+    chunks = (active.cumsum(0) - active)[places // size] + sequences
+    return active.tolist(), starts[sequences] + places, chunks * size + places % size
 
 
-def _scan_chunks(chunks: ScanInputs, first: Tensor | None, counts: list[int]) -> tuple[Tensor, Tensor]:
+def _chunked(heads: int, grid: tuple[int, int], tokens: Tensor, slots: Tensor, x: Tensor) -> Tensor:
+    """Reshape to (chunks, heads, size, width). Unused slots hold zeros, which do not change the state."""
+    x = torch.atleast_3d(x[0].index_select(0, tokens).float()).repeat_interleave(heads // x.shape[2], 1)
+    return (
+        x.new_zeros(math.prod(grid), *x.shape[1:]).index_copy(0, slots, x).unflatten(0, grid).transpose(1, 2)
+    )
+
+
+def _scan_chunks(chunks: ScanInputs, first: Tensor | None, active: list[int]) -> tuple[Tensor, list[Tensor]]:
+    """Return the output and, given `first`, the last states of the sequences that end in each step.
+
+    Without it, a sequence of one chunk gets no state, which may be far larger than its tokens.
+    """
     q, k, v, decay, beta = chunks
     decayed = decay.cumsum(2)  # from the chunk's start up to each token, as a logarithm
     reads = None  # Under the delta rule, a token writes its value minus reads @ (the chunk's first state).
@@ -80,18 +102,25 @@ def _scan_chunks(chunks: ScanInputs, first: Tensor | None, counts: list[int]) ->
     keys_at_end = (k * (decayed[:, :, -1:] - decayed).exp()).mT
     kept = decayed[:, :, -1, :, None].exp()
 
-    by_chunk = zip(v, [None] * len(v) if reads is None else reads, keys_at_end, kept, strict=True)
-    zeros = [v.new_zeros(v.shape[1], k.shape[3], v.shape[3])] * len(counts)
-    states, writes, last = [], [], []
-    for state, count in zip(zeros if first is None else first, counts, strict=True):
-        for _ in range(count):
-            values, read, keys, factor = next(by_chunk)
-            states.append(state)
-            writes.append(values if read is None else values - read @ state)
-            state = factor * state + keys @ writes[-1]
-        last.append(state)
-    out = (q * decayed.exp()) @ torch.stack(states) + _scores(q, k, decayed) @ torch.stack(writes)
-    return out, torch.stack(last)
+    by_step = ([None] * len(active) if x is None else x.split(active) for x in (v, reads, keys_at_end, kept))
+    state, states, writes, last = first, [], [], []
+    for going_on, values, read, keys, factor in zip([*active[1:], 0], *by_step, strict=True):
+        assert values is not None and keys is not None
+        if state is None:
+            writes.append(values)
+            state = keys[:going_on] @ values[:going_on]
+            continue
+        states.append(state)
+        writes.append(values if read is None else values - read @ state)
+        state = factor * state + keys @ writes[-1]
+        if going_on < len(state):
+            state, ended = state.split([going_on, len(state) - going_on])
+            last.append(ended)
+    out = _scores(q, k, decayed) @ torch.cat(writes)
+    if states:
+        stateless = 0 if first is not None else active[0]
+        out[stateless:] += (q * decayed.exp())[stateless:] @ torch.cat(states)
+    return out, last
 
 
 def _scores(a: Tensor, b: Tensor, decayed: Tensor) -> Tensor:

@@ -48,13 +48,15 @@ def target_log_probs(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     return picked.view(targets.shape)
 
 
-def summed_loss(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
-    """Cross-entropy summed over the targets. Each tile is computed once, with its gradients."""
-    _, arguments = _prepared(hidden, targets, head)
+def summed_loss(hidden: Tensor, targets: Tensor, head: Head, copies: Tensor | None = None) -> Tensor:
+    """Cross-entropy summed over `copies` of each target. Each tile is computed once, with its gradients."""
+    rows, arguments = _prepared(hidden, targets, head)
+    copies = (torch.ones_like(targets) if copies is None else copies).flatten().to(hidden.device).float()
+    copies = copies if rows is None else copies[rows]
     # Half-precision gradients underflow without the loss scale, which only backward knows.
     if arguments[0].dtype == torch.float16 or not torch.is_grad_enabled():
-        return -_LogProbs.apply(*arguments).sum()
-    return _SummedLoss.apply(*arguments)
+        return -(_LogProbs.apply(*arguments) * copies).sum()
+    return _SummedLoss.apply(*arguments, copies)
 
 
 def token_scores(
@@ -143,12 +145,17 @@ class _LogProbs(torch.autograd.Function):
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softcap: float | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        softcap: float | None,
+        copies: Tensor,
     ) -> Tensor:
         head = Head(weight, bias, softcap)
         gradients = _allocate(hidden, head, ctx.needs_input_grad)
-        upstream = torch.full(targets.shape, -1.0, dtype=torch.float32, device=targets.device)
-        loss = -_run_tiles(hidden, targets, head, upstream, gradients).sum()
+        loss = -(_run_tiles(hidden, targets, head, -copies, gradients) * copies).sum()
         ctx.save_for_backward(*gradients)
         ctx.dtype = hidden.dtype
         return loss
@@ -161,7 +168,7 @@ class _SummedLoss(torch.autograd.Function):
             None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
             for x in ctx.saved_tensors
         ]
-        return *scaled, None, None
+        return *scaled, None, None, None
 
 
 def _allocate(hidden: Tensor, head: Head, needed: tuple[bool, ...]) -> _Gradients:

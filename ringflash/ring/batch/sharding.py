@@ -2,18 +2,18 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringflash.base.handles import lookup
+from ringflash.base.handles import lookup, uncompiled
+from ringflash.base.masks.spec import upload
 from ringflash.distributed.errors import RingMismatchError
 from ringflash.distributed.signatures import MessageTag, checksum, differences, signature_of
 from ringflash.distributed.transport import Communicator
 from ringflash.ring.batch.packing import IGNORED, Packed, pack
-from ringflash.ring.batch.shared_prompts import SharedPrompts, share_prompts
+from ringflash.ring.batch.prefixes import SharedPrefixes
 from ringflash.ring.group import RingGroup
 from ringflash.ring.layout import Layout
 from ringflash.ring.partition import partition_tokens
@@ -28,11 +28,12 @@ class BatchLayout(Layout):
     """The layout of a packed batch.
 
     Attributes:
-        documents: the lengths of the batch's documents.
+        documents: the lengths of the batch's documents or, if they share prefixes, of the tree's branches.
         entries: the names of the tensors that were split.
-        real_tokens: the batch's tokens. Any after them are padding, so that no rank is empty.
+        real_tokens: their sum. Any tokens after them are padding, so that no rank is empty.
+        origins: where each token of the packed batch stood in the flattened one, which has padding.
         largest_position: the largest of all ranks' position_ids.
-        shared: how prompts are shared, if they are. A prompt and its answers then count as one document.
+        shared: the tree, if there is one. `attention` then takes only `causal=True` as its mask.
     """
 
     def __init__(
@@ -40,25 +41,28 @@ class BatchLayout(Layout):
         ring: RingGroup,
         packed: Packed,
         options: Mapping[str, Any],
-        shared: SharedPrompts | None = None,
+        shared: SharedPrefixes | None = None,
         **arguments: Any,
     ) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise TypeError(f"ring.shard has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
-        self.documents, self.shared, self.entries = packed.documents, shared, set(packed.columns)
-        self.real_tokens, self._kept = sum(packed.documents), packed.kept
+        tree = None if shared is None else shared.tree
+        self.documents = packed.documents if tree is None else (tree.stops - tree.starts).tolist()
+        self.real_tokens, self._shape = sum(self.documents), packed.kept.shape
+        self.origins = packed.kept.flatten().nonzero()[:, 0]
+        self.shared, self.entries = shared, set(packed.columns)
         self.largest_position = int(packed.columns["position_ids"].max()) if self.real_tokens else 0
         strategy, causal, window = (_OPTIONS | dict(options)).values()
-        pieces, context = (shared.pieces, shared.context) if shared else (packed.documents, [])
         partition = partition_tokens(
-            self.real_tokens, ring.size, pieces, head_parallel=ring.head_parallel, context=context, **options
+            self.real_tokens,
+            ring.size,
+            self.documents,
+            head_parallel=ring.head_parallel,
+            tree=tree,
+            **options,
         )
-        partition = replace(partition, documents=tuple(packed.documents))
-        arguments |= {
-            f"the batch's {name}": checksum(x)
-            for name, x in packed.columns.items()
-            if not x.is_floating_point()
-        }
+        compared = packed.columns.items() if ring.size > 1 else ()
+        arguments |= {f"the batch's {name}": checksum(x) for name, x in compared if not x.is_floating_point()}
         super().__init__(
             ring,
             partition.without_empty_ranks(),
@@ -67,20 +71,35 @@ class BatchLayout(Layout):
             window_hint=window,
             **arguments,
         )
+        positions = lookup(self.handle).positions  # on the host
+        self._own = positions[positions < self.real_tokens]  # among the batch's tokens
+        if shared is not None:
+            self._own = shared.stored[self._own]
 
     @property
     def copies(self) -> Tensor:
-        """How many of the batch's tokens each of this rank's stands for: 0 for padding, more in a prompt."""
+        """How many of the batch's tokens each of this rank's stands for: 0 for padding, more in a prefix."""
         if self.shared is None:
             return (self.positions < self.real_tokens).long()
         return self.shard(self.shared.places.bincount(minlength=self.tokens).to(self.positions.device), dim=0)
 
+    def take(self, column: Tensor, filler: int = 0) -> Tensor:
+        """This rank's part of a packed column, as (1, shard, ...) on the ring's device."""
+        padding = column.new_full((len(self.positions) - len(self._own), *column.shape[1:]), filler)
+        return torch.cat([column[self._own], padding])[None].to(self.ring.device)
+
     def restore(self, x: Tensor) -> Tensor:
         """Gather (1, shard, ...) into the batch's own (rows, tokens, ...), with zeros for its padding."""
-        whole = self.gather(x)[0, : self.real_tokens]
-        if self.shared is not None:
-            whole = whole[self.shared.places.to(x.device)]
-        return whole.new_zeros(*self._kept.shape, *x.shape[2:]).index_put((self._kept.to(x.device),), whole)
+        places = slice(self.real_tokens) if self.shared is None else self.shared.places
+        return restored(self, places, self.origins, self._shape, x)
+
+
+@uncompiled
+def restored(layout: Layout, places: Tensor | slice, origins: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
+    """Gather `x`, and put its values at `places` where `origins` says in a flattened batch of zeros."""
+    whole = layout.gather(x)[0, places if isinstance(places, slice) else upload(places, x.device)]
+    batch = whole.new_zeros(shape.numel(), *x.shape[2:]).index_put((upload(origins, x.device),), whole)
+    return batch.unflatten(0, shape)
 
 
 class NoCache:
@@ -121,13 +140,9 @@ class UnusedShards:
         return not plans.used
 
 
-def shard_uncounted(ring: RingGroup, batch: Batch, shares_prompts: bool = False, **options: Any) -> Shard:
-    """Make a shard without `num_items_in_batch`, for which no other rank is needed.
-
-    If it `shares_prompts`, attention must use the mask of `layout.shared`.
-    """
-    packed, shared = share_prompts(pack(batch)) if shares_prompts else (pack(batch), None)
-    return _shard(ring, packed, options, shared=shared)
+def shard_uncounted(ring: RingGroup, batch: Batch, **options: Any) -> Shard:
+    """Make a shard without `num_items_in_batch`, for which no other rank is needed."""
+    return _shard(ring, pack(batch), options)
 
 
 def shard_counted(
@@ -160,13 +175,8 @@ def _reports(counters: Communicator, ours: dict[str, Any]) -> dict[int, Any]:
 
 def _shard(ring: RingGroup, packed: Packed, options: Mapping[str, Any], **arguments: Any) -> Shard:
     layout = BatchLayout(ring, packed, options, **arguments)
-    positions = lookup(layout.handle).positions  # on the host
-    real = positions[positions < layout.real_tokens]
-    shard: Shard = {}
-    for name, x in packed.columns.items():
-        filler = x.new_full(
-            (len(positions) - len(real), *x.shape[1:]), IGNORED if name == "shift_labels" else 0
-        )
-        shard[name] = torch.cat([x[real], filler])[None].to(ring.device)
+    shard: Shard = {
+        name: layout.take(x, IGNORED if name == "shift_labels" else 0) for name, x in packed.columns.items()
+    }
     # A model computes its loss only if it is given labels, and reads shift_labels in their place.
     return shard | {"labels": shard["shift_labels"], "use_cache": NoCache(), "layout": layout}

@@ -3,7 +3,8 @@
 Work is the number of unmasked (query, key) pairs. Short documents are placed whole. The others are cut into
 segments, and each rank is filled up with a mix of the most and the least expensive segments that are left,
 so that it reaches both its token count and its share of the work. If the result is uneven, it is tried
-again with fewer documents counted as short.
+again with fewer documents counted as short. In a tree, a short subtree is placed whole too, so that its rank
+needs only the path above it from others.
 """
 
 import heapq
@@ -11,11 +12,12 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ringflash.base.masks.spec import MaskSpec
 from ringflash.ring.partition.partition import Partition, even_split, integers
+from ringflash.ring.partition.tree import Tree
 
 TOKEN_SLACK = 0.004  # how far a rank's tokens may be from the mean, so that any two are within 1%
 WORK_SLACK = 0.02  # how far the busiest rank may be above the mean before more documents are cut
@@ -44,7 +46,7 @@ class Segment:
 
 
 def _segments(start: int, length: int, context: int, mask: MaskSpec) -> Iterator[Segment]:
-    """Split a document where its work per token changes slope. It follows a prompt of `context` tokens."""
+    """Split a document where its work per token changes slope. It follows a path of `context` tokens."""
     start, length = start - context, length + context
     reach = min(mask.window or length, length)
     bends = {0, reach, length} if mask.causal else {0, reach, length - reach, length}
@@ -56,10 +58,12 @@ def _segments(start: int, length: int, context: int, mask: MaskSpec) -> Iterator
 
 
 class _Document(NamedTuple):
+    """A document, a branch or a subtree."""
+
     length: int
     work: float
     start: int
-    context: int
+    branches: range
 
 
 @dataclass(slots=True)
@@ -77,30 +81,40 @@ class _RankLoad:
 
 
 def balanced(
-    tokens: int, ranks: int, lengths: Sequence[int], mask: MaskSpec, context: Sequence[int] = ()
+    tokens: int, ranks: int, lengths: Sequence[int], mask: MaskSpec, tree: Tree | None = None
 ) -> Partition:
-    """Partition documents of these lengths, and the padding after them, for `mask`'s causality and window.
+    """Partition documents of these lengths, and the padding after them, for `mask`'s causality and window."""
+    tree = tree or Tree(integers(lengths))
+    starts, depths = list(accumulate(lengths, initial=0)), tree.depths.tolist()
 
-    With `context`, each document is an answer that also sees that many tokens of a prompt.
-    """
-    documents = [
-        _Document(length, sum(len(s) * s.density for s in _segments(start, length, seen, mask)), start, seen)
-        for start, length, seen in zip(
-            accumulate(lengths, initial=0), lengths, context or repeat(0), strict=False
-        )
-        if length
-    ]
-    documents.sort(key=lambda document: -document.length)
-    mean_work = sum(document.work for document in documents) / ranks
+    def segments(branch: int) -> Iterator[Segment]:
+        return _segments(starts[branch], lengths[branch], depths[branch], mask)
+
+    works = (sum(len(s) * s.density for s in segments(n)) for n in range(len(lengths)))
+    work_before = list(accumulate(works, initial=0.0))
+
+    def document(a: int, b: int) -> _Document:
+        return _Document(starts[b] - starts[a], work_before[b] - work_before[a], starts[a], range(a, b))
+
+    subtrees = [document(n, stop) for n, stop in enumerate(tree.subtree_stops().tolist())]
+    mean_work = work_before[-1] / ranks
     attempts = []
     for fraction in SHORT:
         loads = [_RankLoad() for _ in range(ranks)]
         longest = fraction * tokens / ranks * (1 + TOKEN_SLACK)
         heaviest = fraction * mean_work * (1 + WORK_SLACK)
+        documents, branch = [], 0
+        while branch < len(lengths):
+            subtree = subtrees[branch]
+            stays_whole = len(subtree.branches) == 1 or (
+                subtree.length <= longest and subtree.work <= heaviest
+            )
+            documents.append(subtree if stays_whole else document(branch, branch + 1))
+            branch = documents[-1].branches.stop
+        documents = sorted((d for d in documents if d.length), key=lambda d: -d.length)
         short = [d for d in documents if d.length <= longest and d.work <= heaviest]
         placed = _place_whole(short, loads, room=math.floor(tokens / ranks * (1 + TOKEN_SLACK)))
-        cut = [d for d in documents if d.start not in placed]
-        pool = [s for d in cut for s in _segments(d.start, d.length, d.context, mask)]
+        pool = [s for d in documents if d.start not in placed for n in d.branches for s in segments(n)]
         _mix([*pool, Segment(sum(lengths), tokens, 0.0, sloped=False)], loads)
         if min(load.tokens for load in loads) >= math.floor(tokens / ranks * (1 - TOKEN_SLACK)):
             attempts.append(loads)

@@ -29,10 +29,9 @@ def pairs_between(partition: Partition, mask: MaskSpec) -> Tensor:
     )
     a, b = torch.repeat_interleave(seen.lengths), seen.numbers()
     queries, keys = (Ranges(runs.starts[i], runs.stops[i]) for i in (a, b))
-    pairs = _pairs(queries, keys, mask)
-    return owners.new_zeros(partition.size, partition.size).index_put_(
-        (owners[a], owners[b]), pairs, accumulate=True
-    )
+    pairs = owners.new_zeros(partition.size, partition.size)
+    pairs.index_put_((owners[a], owners[b]), _pairs(queries, keys, mask), accumulate=True)
+    return pairs if partition.tree is None else pairs + _pairs_in_spans(partition, *partition.ancestors())
 
 
 def sampled_pairs_between(partition: Partition, parts: Sequence[MaskPart]) -> Tensor:
@@ -40,12 +39,15 @@ def sampled_pairs_between(partition: Partition, parts: Sequence[MaskPart]) -> Te
     stride = math.ceil(partition.tokens / (_SAMPLES * partition.size)) or 1
     queries = torch.arange(stride // 2, partition.tokens, stride, device="cpu")
     receivers = partition.owners[torch.searchsorted(partition.chunks.stops, queries, right=True)]
-    spans = torch.cat([torch.stack([part.lo[:, queries], part.hi[:, queries]], 1) for part in parts])
-    seen = [
-        partition.owned_by(owner).count_below(spans).diff(dim=1).sum(0)[0] for owner in range(partition.size)
-    ]
+    spans = torch.cat([torch.stack([part.lo[:, queries], part.hi[:, queries]]) for part in parts], 1)
+    return _pairs_in_spans(partition, receivers.repeat(spans.shape[1]), stride, spans.flatten(1))
+
+
+def _pairs_in_spans(partition: Partition, receivers: Tensor, queries: Tensor | int, spans: Tensor) -> Tensor:
+    """Count pairs by owners, where so many `queries` of each receiver see each of `spans`, (2, spans)."""
+    seen = [partition.owned_by(owner).count_below(spans).diff(dim=0)[0] for owner in range(partition.size)]
     pairs = receivers.new_zeros(partition.size, partition.size)
-    return pairs.index_add_(0, receivers, torch.stack(seen, 1)) * stride
+    return pairs.index_add_(0, receivers, (torch.stack(seen) * queries).T)
 
 
 def _pairs(queries: Ranges, keys: Ranges, mask: MaskSpec) -> Tensor:

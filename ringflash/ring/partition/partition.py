@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringflash.ring.partition.tree import Tree
+
 
 class Ranges(NamedTuple):
     """Ranges `start <= i < stop`, as int64 CPU tensors."""
@@ -50,6 +52,7 @@ class Partition:
     size: int  # the number of owners
     documents: tuple[int, ...] | None = None  # their lengths. Tokens past their sum are padding
     head_parallel: int = 1
+    tree: Tree | None = None  # If documents share prefixes, `documents` holds the lengths of its branches.
 
     @staticmethod
     def of_chunks(lengths: Tensor, owners: Tensor, size: int) -> "Partition":
@@ -90,6 +93,13 @@ class Partition:
         """The global positions of the tokens that `rank` holds."""
         return self.owned_by(rank // self.head_parallel).numbers()[self.rows_in_group(rank)]
 
+    def ranks(self) -> Tensor:
+        """The rank that holds each token."""
+        ranks = self.owners.new_empty(self.tokens)
+        for rank in range(len(self.counts)):
+            ranks[self.positions(rank)] = rank
+        return ranks
+
     def runs(self) -> tuple[Ranges, Tensor, Ranges]:
         """Cut the chunks at document ends, without padding. Returns the pieces, owners and documents."""
         bounds = integers([0, *self.document_lengths]).cumsum(0)
@@ -98,6 +108,17 @@ class Partition:
         following = torch.searchsorted(bounds, cuts[:-1], right=True)
         return Ranges(cuts[:-1], cuts[1:]), owners, Ranges(bounds[following - 1], bounds[following])
 
+    def ancestors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What a tree's runs see outside their own branches, with an entry for each run and level above it.
+
+        Returns the run's owner and length, and (2, entries): the start and stop of the keys that it sees.
+        """
+        assert self.tree is not None
+        runs, owners, _ = self.runs()
+        seen = self.tree.ancestors[..., self.tree.branch_of(runs.starts)]
+        levels, numbers = seen[:, 1].nonzero().T
+        return owners[numbers], runs.lengths[numbers], seen[levels, :, numbers].T.contiguous()
+
     def without_empty_ranks(self) -> "Partition":
         """Append padding, so that every rank holds at least one token."""
         if min(self.counts):
@@ -105,7 +126,7 @@ class Partition:
         missing = integers(max(self.head_parallel - count, 0) for count in self.owner_counts)
         owners = torch.cat([self.owners, integers(range(self.size))])
         padded = Partition.of_chunks(torch.cat([self.chunks.lengths, missing]), owners, self.size)
-        return replace(padded, documents=self.document_lengths, head_parallel=self.head_parallel)
+        return replace(self, chunks=padded.chunks, owners=padded.owners, documents=self.document_lengths)
 
 
 def even_split(total: int, parts: int) -> list[int]:

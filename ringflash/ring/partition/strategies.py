@@ -1,6 +1,6 @@
 """The strategies of `Ring.layout`, and the checks on its arguments."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ from ringflash.base.masks.spans import is_integer_tensor
 from ringflash.base.masks.spec import MaskSpec
 from ringflash.ring.partition.balance import balanced
 from ringflash.ring.partition.partition import Partition, even_split, integers
+from ringflash.ring.partition.tree import Tree
 
 
 def contiguous(tokens: int, size: int) -> Partition:
@@ -41,9 +42,9 @@ def partition_tokens(
     causal: bool = True,
     window: int | None = None,
     head_parallel: int = 1,
-    context: Sequence[int] = (),
+    tree: Tree | None = None,
 ) -> Partition:
-    """Check `Ring.layout`'s arguments, and partition the tokens. For `context`, see `balanced`."""
+    """Check `Ring.layout`'s arguments, and partition the tokens. A `tree` has the documents as branches."""
     tokens, size = whole_number("tokens", tokens), ranks // head_parallel
     if tokens > MOST_TOKENS:
         raise ValueError(f"tokens must be at most {MOST_TOKENS:,}, not {tokens:,}.")
@@ -55,10 +56,10 @@ def partition_tokens(
     if size == 1:
         partition = contiguous(tokens, 1)
     elif strategy == "balanced":
-        partition = balanced(tokens, size, (tokens,) if lengths is None else lengths, mask, context)
+        partition = balanced(tokens, size, (tokens,) if lengths is None else lengths, mask, tree)
     else:
         partition = FIXED[strategy](tokens, size)
-    return replace(partition, documents=lengths, head_parallel=head_parallel)
+    return replace(partition, documents=lengths, head_parallel=head_parallel, tree=tree)
 
 
 def _checked_lengths(documents: object, tokens: int) -> tuple[int, ...]:

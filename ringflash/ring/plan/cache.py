@@ -92,7 +92,8 @@ class PlanCache:
     @cached_property
     def _contents(self) -> tuple[Hashable, ...]:
         partition = self.partition
-        chunks = checksum(partition.chunks.stops, partition.owners)
+        forks = [] if partition.tree is None else [partition.tree.forks]
+        chunks = checksum(partition.chunks.stops, partition.owners, *forks)
         return chunks, partition.documents, partition.size, partition.head_parallel, self.comm.rank
 
     def _following(self) -> "PlanCache | None":

@@ -92,6 +92,9 @@ def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
 def _seen_keys(partition: Partition, parts: Sequence[MaskPart]) -> tuple[Tensor, Tensor]:
     """Return `receivers`, sorted, and disjoint `ranges`: `receivers[i]` sees the keys in `ranges[:, i]`."""
     found = [_seen_in_row(partition, part, row) for part in parts for row in range(len(part.lo))]
+    if partition.tree is not None:
+        owners, _, (starts, stops) = partition.ancestors()
+        found.append((owners, starts, stops))
     receivers, lo, hi = (torch.cat(column) for column in zip(*found, strict=True))
     stride = partition.tokens + 1  # Laying the ranks' ranges end to end lets one sort merge them all.
     lo, order = (lo + receivers * stride).sort()

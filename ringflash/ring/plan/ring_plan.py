@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringflash.base.masks.spec import BlockMask, LiveTokens, MaskPart, MaskSpec, live_tokens, upload
+from ringflash.base.masks.tile_order import spanned_keys
 from ringflash.kernels.contract import LARGEST_TILE
 from ringflash.kernels.sampling.record import mean_span
 from ringflash.ring.partition.cost import pairs_between, sampled_pairs_between
 from ringflash.ring.partition.partition import Partition, integers
+from ringflash.ring.partition.tree import Tree
 from ringflash.ring.plan.comm_schedule import CommSchedule
 
 _MOST_CHUNKS = 4096  # With more, counting the work between ranks is too slow, and steps are not merged.
@@ -55,6 +58,7 @@ class RingPlan:
         self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device, most_rows: int = 0
     ) -> None:
         self.partition, self.rank, self._device = partition, rank, device
+        assert partition.tree is None or mask == MaskSpec(causal=True), "see recurrence/window.py"
         if partition.documents is not None:
             mask = mask._replace(documents=(partition.documents,))
         parts = mask.parts(partition.tokens, partition.tokens)
@@ -62,6 +66,8 @@ class RingPlan:
         self._owner, self._member = divmod(rank, partition.head_parallel)
         self._own = self._schedule.owned[self._owner].numbers()
         self._parts = [_of_queries(part, self._own) for part in parts]
+        if partition.tree is not None:
+            self._parts += _ancestor_parts(partition.tree, self._own, partition.tokens)
         self.steps = [self._block(self._own), *map(self._step, range(1, self._schedule.steps + 1))]
         self.last_block = max(number for number, step in enumerate(self.steps) if step.masks or not number)
         self.last_blocks = self._last_blocks()
@@ -90,8 +96,12 @@ class RingPlan:
         return [own._replace(masks=first), *others, own._replace(masks=last)]
 
     def _block(self, keys: Tensor) -> Step:
-        masks = [part.block(None, keys, self._device) for part in self._parts] if len(keys) else []
-        return Step(upload(keys, self._device), masks)
+        parts = self._parts if len(keys) else []
+        if len(parts) > 1:  # Each costs a launch, and a block often holds no key of some.
+            parts = [
+                part for part in parts if spanned_keys(part.lo, part.hi, keys).diff(dim=0).any()
+            ] or parts[:1]
+        return Step(upload(keys, self._device), [part.block(None, keys, self._device) for part in parts])
 
     def _step(self, number: int) -> Step:
         schedule, us = self._schedule, self._owner
@@ -143,6 +153,28 @@ def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:
     if blind is not None and not blind.any():
         blind = None
     return MaskPart(part.lo[:, queries], part.hi[:, queries], blind)
+
+
+def _ancestor_parts(tree: Tree, queries: Tensor, tokens: int) -> list[MaskPart]:
+    """What these queries see outside their own branches: one part for each level of the tree.
+
+    A kernel reads all keys between the bounds of a tile's first and last query. So queries with no ancestor
+    at a level stay at the last span's end until their tile is over, and then jump to the next span's start.
+    """
+    stops = torch.searchsorted(queries, pad(tree.stops, (0, 1), value=tokens))  # The last branch is padding.
+    lengths, parts = stops.diff(prepend=integers([0])), []
+    for lo, hi in pad(tree.ancestors, (0, 1)):
+        is_live = (lo < hi) & (lengths > 0)
+        if not is_live.any():
+            continue
+        last_hi = (hi * is_live).cummax(0).values
+        next_lo = torch.where(is_live, lo, tokens).flip(0).cummin(0).values.flip(0)
+        live_stop = (stops * is_live).cummax(0).values
+        staying = (live_stop + -live_stop % LARGEST_TILE - stops + lengths).clamp(min=0).minimum(lengths)
+        counts = torch.stack([staying, lengths - staying], 1).flatten().numpy()
+        bounds = (torch.stack([torch.where(is_live, x, last_hi), next_lo], 1) for x in (lo, hi))
+        parts.append(MaskPart(*(torch.from_numpy(x.numpy().repeat(counts))[None] for x in bounds)))
+    return parts
 
 
 def _split(mask: BlockMask, cut: int) -> tuple[BlockMask, BlockMask]:

@@ -1,1 +1,1 @@
-"""Recurrences and short convolutions across a ring. Start reading at `stitching`."""
+"""What works on runs: recurrences, short convolutions, and a tree's windows. Start reading at `stitching`."""

@@ -1,12 +1,27 @@
-"""`Runs`: a sequence cut into runs. A run is one rank's consecutive tokens of one document."""
+"""`Runs`: a sequence cut into runs. A run is one rank's consecutive tokens of one document.
+
+In a tree, a run also ends at each fork, so that other runs continue only from a run's last token.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
+from ringflash.distributed.consistency import in_same_call
+from ringflash.distributed.signatures import CallSignature, MessageTag
 from ringflash.distributed.transport import Communicator
 from ringflash.ring.partition import Partition
 from ringflash.ring.partition.partition import Ranges, integers
+from ringflash.ring.partition.tree import Tree
+from ringflash.ring.plan.cache import PlanCache
 from ringflash.ring.recurrence.transfer import Addresses
+
+Plan = TypeVar("Plan")
 
 
 class Runs:
@@ -15,8 +30,9 @@ class Runs:
     Attributes:
         positions: each run's tokens in the whole sequence.
         homes: each run's rank, and its first row in that rank's shard.
-        document_starts: the position at which each run's document starts.
-        before, after: how many runs of its document come before each, and after it.
+        tree: the documents, which are all roots unless they share prefixes.
+        depths: how many tokens of its document come before each run.
+        parents: the run that each one continues, or -1.
         own: the numbers of this rank's runs.
         cuts_a_document: whether any document has more than one run.
     """
@@ -32,17 +48,42 @@ class Runs:
         inner = shard_starts[shard_starts < partition.tokens]  # Inside a Ulysses group, these cut a chunk.
         shard_cuts = inner - shifts[by_owner[torch.searchsorted(place_stops, inner, right=True)]]
 
-        documents = pad(integers(partition.document_lengths).cumsum(0), (1, 0))
-        cuts = torch.cat([chunks.stops, shard_cuts, documents]).unique()
+        tree = self.tree = partition.tree or Tree(integers(partition.document_lengths))
+        cuts = torch.cat([integers([0]), chunks.stops, shard_cuts, tree.stops, tree.forks + 1]).unique()
         starts = cuts[:-1]
         places = starts + shifts[torch.searchsorted(chunks.stops, starts, right=True)]
         ranks = torch.searchsorted(shard_starts, places, right=True) - 1
         self.positions, self.homes = Ranges(starts, cuts[1:]), Addresses(ranks, places - shard_starts[ranks])
 
-        first_of_document = documents[torch.searchsorted(documents, starts, right=True) - 1]
-        self.document_starts = torch.where(starts < documents[-1], first_of_document, starts)
-        numbers = integers(range(len(starts)))
-        self.before = numbers - torch.searchsorted(self.document_starts, self.document_starts)
-        self.after = torch.searchsorted(self.document_starts, self.document_starts, right=True) - 1 - numbers
-        self.own = numbers[ranks == comm.rank]
-        self.cuts_a_document = bool(self.before.any())
+        self.depths = tree.depth_of(starts)
+        previous = tree.earlier(starts, self.depths.clamp(max=1))
+        self.parents = torch.where(self.depths > 0, self._run_of(previous), -1)
+        self.own = (ranks == comm.rank).nonzero()[:, 0]
+        self.cuts_a_document = bool(self.depths.any())
+
+    def addresses(self, positions: Tensor) -> Addresses:
+        """Where the ranks hold the tokens at these positions."""
+        runs = self._run_of(positions)
+        return Addresses(self.homes.ranks[runs], positions + (self.homes.rows - self.positions.starts)[runs])
+
+    @contextmanager
+    def exchanging(self, purpose: str, signature: CallSignature) -> Iterator[MessageTag]:
+        """Yield the tag for transfers between runs. If any may cross ranks, all must be in one call."""
+        same_call = partial(in_same_call, self.comm, self.device, f"begin to {purpose}", signature)
+        with same_call() if self.cuts_a_document else nullcontext():
+            yield MessageTag.of(purpose, signature)
+
+    def _run_of(self, positions: Tensor) -> Tensor:
+        return torch.searchsorted(self.positions.stops, positions, right=True)
+
+
+def plan_on_runs(
+    plans: PlanCache, x: Tensor, call: CallSignature, kind: Callable[..., Plan], *options: int | None
+) -> tuple[Plan, CallSignature]:
+    """Return the layout's cached `kind(runs, *options)` for `x`, and the signature that the ranks compare."""
+
+    @torch.inference_mode(False)  # Later calls may save its indices for backward.
+    def make() -> Plan:
+        return kind(Runs(plans.comm, plans.partition, x.device), *options)
+
+    return plans.get_other((kind, x.device, *options), make, call, x.shape[1])

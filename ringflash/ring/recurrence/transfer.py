@@ -1,4 +1,4 @@
-"""`RowTransfer`: some rows of one rank's tensor are copied to other ranks."""
+"""`RowTransfer`: ranks fetch copies of each other's rows, and send the copies' gradients back."""
 
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringflash.base.masks.spec import upload
 from ringflash.distributed.signatures import MessageTag
 from ringflash.distributed.transport import Communicator
+
+_RANK_STRIDE = 1 << 32  # more than any rank's rows
 
 
 class Addresses(NamedTuple):
@@ -21,35 +24,51 @@ class Addresses(NamedTuple):
 
 
 class RowTransfer:
-    """This rank's part in copying each of `sources` to its target. All ranks pass equal addresses.
+    """This rank's part in copying each of `sources` to the rank that `receivers` names for it.
 
-    Attributes:
-        rows: the targets on this rank, in the order in which `fetch` returns their values.
+    All ranks pass equal arguments. A row that a rank needs several times is sent to it once.
     """
 
     def __init__(
-        self, comm: Communicator, sources: Addresses, targets: Addresses, device: torch.device
+        self, comm: Communicator, sources: Addresses, receivers: Tensor, device: torch.device
     ) -> None:
         self._comm = comm
-        self._sent_rows, self._sends = self._by_peer(sources, targets.ranks, device)
-        self.rows, self._receives = self._by_peer(targets, sources.ranks, device)
+        is_sent, is_received = sources.ranks == comm.rank, receivers == comm.rank
+        rows, _, self._sends = _by_peer(receivers[is_sent], sources.rows[is_sent])
+        arriving, copies, self._receives = _by_peer(*sources.at(is_received))
+        self._sent_rows, self._copies, self._arriving = (
+            upload(rows, device),
+            upload(copies, device),
+            len(arriving),
+        )
 
     def fetch(self, x: Tensor, tag: MessageTag) -> Tensor:
-        """Send our sources' rows of `x`, and return the values for our targets."""
-        sent, values = x.index_select(0, self._sent_rows), x.new_empty(len(self.rows), *x.shape[1:])
-        sends = {peer: sent[rows] for peer, rows in self._sends.items()}
-        receives = {peer: values[rows] for peer, rows in self._receives.items()}
+        """Send our rows of `x` that are sources. Return the sources that we receive, in their order."""
+        sent, arrived = x.index_select(0, self._sent_rows), x.new_empty(self._arriving, *x.shape[1:])
+        self._exchange(sent, self._sends, arrived, self._receives, tag)
+        return arrived.index_select(0, self._copies)
+
+    def add_back(self, dx: Tensor, dcopies: Tensor, tag: MessageTag) -> None:
+        """The transpose of `fetch`: add each copy's gradient to its source's row of `dx`, summing in fp32."""
+        sums = dcopies.new_zeros(self._arriving, *dcopies.shape[1:], dtype=torch.float32)
+        sums.index_add_(0, self._copies, dcopies.float())
+        returned = sums.new_empty(len(self._sent_rows), *sums.shape[1:])
+        self._exchange(sums, self._receives, returned, self._sends, tag)
+        dx.index_add_(0, self._sent_rows, returned.to(dx.dtype))
+
+    def _exchange(
+        self, sent: Tensor, to: dict[int, slice], arrived: Tensor, of: dict[int, slice], tag: MessageTag
+    ) -> None:
+        sends = {peer: sent[rows] for peer, rows in to.items()}
+        receives = {peer: arrived[rows] for peer, rows in of.items()}
         if self._comm.rank in sends:
             receives.pop(self._comm.rank).copy_(sends.pop(self._comm.rank))
         self._comm.exchange(list(sends.items()), list(receives.items()), tag)()
-        return values
 
-    def _by_peer(
-        self, ours: Addresses, peers: Tensor, device: torch.device
-    ) -> tuple[Tensor, dict[int, slice]]:
-        """Return this rank's rows among `ours`, sorted by peer, and each peer's slice of them."""
-        here = ours.ranks == self._comm.rank
-        peers, order = peers[here].sort(stable=True)
-        peers, counts = peers.unique_consecutive(return_counts=True)
-        bounds = starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))
-        return ours.rows[here][order].to(device), dict(zip(peers.tolist(), bounds, strict=True))
+
+def _by_peer(peers: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:
+    """Return the peers' distinct rows end to end, each given row's place in them, and each peer's slice."""
+    keys, places = (peers * _RANK_STRIDE + rows).unique(return_inverse=True)
+    peers, counts = (keys // _RANK_STRIDE).unique_consecutive(return_counts=True)
+    bounds = starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))
+    return keys % _RANK_STRIDE, places, dict(zip(peers.tolist(), bounds, strict=True))

@@ -6,11 +6,13 @@ import statistics
 import pytest
 import torch
 
+import ringflash
 from ringflash.commands import main as command_line
 from ringflash.commands.bench import baselines, decode, kernels
 from ringflash.commands.bench.cases import Case
 from ringflash.commands.data.tokenizer import Tokenizer
-from ringflash.ring.batch import sharding
+from ringflash.integrations.hf import split
+from ringflash.ring.batch.prefixes import Thresholds, find_prefixes
 from tests import ranks
 from tests.integrations.hf.models import build, config_of
 from tests.reference import DEVICE, GPU
@@ -119,23 +121,47 @@ def test_whole_models_are_timed_beside_stock(tmp_path):
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
 
 
+def varlen_on_cpu(q, k, v, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
+    outs, sizes = [], [x.diff().tolist() for x in (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k)]
+    for parts in zip(*map(torch.split, (q, k, v), sizes), strict=True):
+        outs.append(ringflash.attention(*(x[None] for x in parts), causal=True, scale=softmax_scale)[0])
+    return torch.cat(outs)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "answers"), [("dpo", 2), ("grpo", 8)])
-def test_trainers_compute_the_prompt_once_and_are_timed_beside_stock(tmp_path, monkeypatch, command, answers):
+@pytest.mark.parametrize(
+    ("arguments", "peers", "tree"),
+    [
+        (["dpo", "--peers", "flash"], set(), 100 + 2 * 8),
+        (
+            ["grpo", "--turns", "3", "--peers", "flash", "packing", "unshared"],
+            {"TRL's packing", "ringflash"},
+            100 + (2 + 4 + 8) * 8,
+        ),
+    ],
+)
+def test_trainers_compute_a_tree_and_are_timed_beside_stock(tmp_path, monkeypatch, arguments, peers, tree):
     config_of(head_dim=64, initializer_range=0.05).save_pretrained(tmp_path)
-    stored, share = [], sharding.share_prompts
-    monkeypatch.setattr(
-        sharding, "share_prompts", lambda x: stored.append(sum(share(x)[0].documents)) or share(x)
-    )
-    sizes = ["--prompt", "100", "--answer", "8", "--steps", "2", "--peers", "flash"]
-    found = figures(tmp_path, command, "--model", str(tmp_path), *sizes)
-    assert entrants(found) == {"ringflash", "stock TRL, flash"}
-    assert len(stored) >= 3 and set(stored) == {99 + answers * 9}
+    stored = []
+
+    def find(packed, _):
+        shared = find_prefixes(packed, Thresholds())
+        stored.append(len(shared.stored))
+        return shared
+
+    monkeypatch.setattr(split, "find_prefixes", find)
+    if not GPU:
+        monkeypatch.setattr("ringflash.commands.bench.tree_packing._varlen", varlen_on_cpu)
+    sizes = ["--prompt", "100", "--answer", "8", "--steps", "2"]
+    found = entrants(figures(tmp_path, *arguments, "--model", str(tmp_path), *sizes))
+    assert {name.partition(",")[0] for name in found} == {"ringflash", "stock TRL", *peers}
+    assert len(found) == 2 + len(peers) and len(stored) >= 3 and set(stored) == {tree}
 
 
 def test_a_plans_wait_is_timed_with_and_without_a_step_to_make_it_in(tmp_path):
     sizes = ["--tokens", "4096", "--ring-size", "8", "--medians", "300", "--steps", "2", "--seconds", "0.01"]
-    assert entrants(figures(tmp_path, "plan", *sizes)) == {"made ahead", "made in the step"}
+    found = entrants(figures(tmp_path, "plan", *sizes, "--leaves", "20"))
+    assert found == {"made ahead", "made in the step", "in all", "finding", "partitioning", "planning"}
 
 
 def test_accuracy_is_the_same_from_a_model_and_from_its_saved_tensors(tmp_path):

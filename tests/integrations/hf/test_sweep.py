@@ -6,6 +6,7 @@ After an upgrade of Transformers, this says what to add to model_types.py and do
 import copy
 import math
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -24,10 +25,13 @@ from ringflash.integrations.hf import families, model_types
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches.fused import conditions, gates, rotation
 from ringflash.integrations.hf.patching import globals_of
+from ringflash.integrations.hf.prefixes import has_relative_positions
+from ringflash.integrations.hf.record import required_record
 from ringflash.integrations.hf.shapes import shape_of
 from ringflash.ops.memory import tiles
-from tests import ranks
+from tests import ranks, trees
 from tests.integrations.hf import catalog, models
+from tests.integrations.hf.test_prefixes import counting
 
 PAGE = (Path(__file__).parents[3] / "docs/models.md").read_text()
 IS_DOCUMENTED_VERSION = f"Transformers {transformers.__version__.rpartition('.')[0]}," in PAGE
@@ -100,6 +104,37 @@ def compare_on_a_shard(stock, ring, tiled_mlp):
         models.assert_same(got, {name: 0 * x for name, x in got.items()} | models.gradients(stock))
 
 
+def compare_on_a_tree(model, stock, ring):
+    """The rows have unequal padding before them, so they share only where positions are relative."""
+    texts = [torch.tensor(text) + 48 for text in trees.random_tree(0, leaves=4, longest=6)]
+    kind = model.config.model_type  # Stock's Llama 4 counts the padding before a row into its temperatures.
+    rows = models.on_device(models.padded(texts, "right" if kind.startswith("llama4") else "left"))
+    rows["labels"][rows["attention_mask"].cumsum(1) == 1] = -100
+    with torch.no_grad(), counting(model) as embedded, required_record(model, "").using_ring(ring):
+        got = model(**rows).loss
+    if has_relative_positions(ModelParts(model)):
+        assert embedded[0] < sum(map(len, texts)) // 2 - 1 or kind in ("llama4", "nemotron_h_omni")
+        if ring.rank == 0:
+            check_that_only_rope_reads_positions(stock, texts[0])
+    if ring.rank == 1:
+        with torch.no_grad():
+            torch.testing.assert_close(got, stock(**rows, use_cache=False).loss, rtol=1e-5, atol=1e-5)
+
+
+def check_that_only_rope_reads_positions(stock, text, shift=1 << 20):
+    def unshifted(_, args, kwargs):
+        if "position_ids" in kwargs:
+            return args, kwargs | {"position_ids": kwargs["position_ids"] - shift}
+        return (args[0], args[1] - shift, *args[2:]), kwargs
+
+    with torch.no_grad(), ExitStack() as hooks:
+        want = models.stock_logits(stock, text)
+        for rotary in ModelParts(stock).rotaries:
+            hooks.enter_context(rotary.register_forward_pre_hook(unshifted, with_kwargs=True))
+        got = models.stock_logits(stock, text, shift)
+    assert torch.allclose(got, want, atol=1e-6), "Add it to model_types.WITH_ABSOLUTE_POSITIONS."
+
+
 def compare_with_stock(kind):
     ring = ringflash.Ring(timeout=60)
     model = catalog.build(kind)
@@ -111,7 +146,7 @@ def compare_with_stock(kind):
     assert not {name: error for name, error in errors.items() if not error < 1e-4}
     compare_on_a_shard(stock, ring, options["tiled_mlp"])
 
-    hf.enable(model).eval()
+    compare_on_a_tree(hf.enable(model).eval(), stock, ring)
     generated = {}
     try:
         generated["across the ring"] = new_logits(model, ring=ring)

@@ -244,11 +244,7 @@ def fused_call():
     for each in (stock, model):
         fields = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
         trl.trainer.utils.add_fused_lm_head(each, temperature=0.7, outputs=fields)
-        with (
-            fused_head.on_ring(each, ringflash.Ring(), shares_prompts=True)
-            if each is model
-            else nullcontext()
-        ):
+        with fused_head.on_ring(each, ringflash.Ring()) if each is model else nullcontext():
             results.append(result := each(**batch, output_router_logits=True, router_aux_loss_coef=0.3))
         (result.loss + result.entropy.mean() + result.score_log_probs.mean()).backward()
     torch.testing.assert_close(dict(results[1]), dict(results[0]), rtol=1e-4, atol=1e-5)

@@ -78,13 +78,11 @@ def test_a_convolution_equals_that_of_each_document_alone(size, head_parallel, s
         assert all(error < 1e-5 for error in errors.values()), errors
 
 
-def error_without(name):
-    """The error when the scan in one direction delivers zeros."""
-    stock = stitching._PrefixScan.run
+def error_without(direction):
+    """The error when the scan in one direction gets zeros."""
+    stock = getattr(stitching._PrefixScan, direction)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            stitching._PrefixScan, "run", lambda self, *a: stock(self, *a) * (name not in self._purpose)
-        )
+        patch.setattr(stitching._PrefixScan, direction, lambda self, x, *rest: stock(self, 0 * x, *rest))
         return scan_error(ringflash.Ring(), "contiguous", "gated delta", 140, [140])
 
 

@@ -76,12 +76,10 @@ def stock_arguments(call: ModelCall) -> Arguments:
 def _count_of_targets(call: ModelCall) -> Tensor | float:
     """What to divide the summed loss by. It is never 0, so a step without targets gives 0 and not NaN."""
     count = call.arguments.get("num_items_in_batch")
-    if count is None:
-        is_target = call.targets != IGNORED
-        own = is_target.sum() if call.layout is None else (is_target * call.layout.copies).sum()
-        count = ring_total(own, call.ring, "count targets")
-        if not call.is_whole:
-            count = count / _ring_size(call)
+    if count is None and call.is_whole:
+        count = call.split.count_of_targets
+    elif count is None:
+        count = ring_total((call.targets != IGNORED).sum(), call.ring, "count targets") / _ring_size(call)
     return torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count or 1
 
 

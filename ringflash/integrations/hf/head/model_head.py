@@ -58,7 +58,7 @@ class ModelHead:
     def summed_loss(self, outputs: Any) -> tuple[Tensor, RouterLoss | None]:
         """The cross-entropy summed over this rank's targets, and the loss that the model would add to it."""
         self._outputs_type, routers, targets = type(outputs), outputs.get("router_logits"), self._call.targets
-        router_loss = None
+        router_loss, copies = None, self._call.split.targets.copies if self._call.is_whole else None
 
         def compute(hidden: Tensor) -> Tensor:
             nonlocal router_loss
@@ -67,14 +67,15 @@ class ModelHead:
             trial = "loss with routers" if routers else "loss"
             router_loss = self._verdict(trial, lambda: self._try_loss(hidden, routers))
             if head := self._plain(hidden):
-                return summed_loss(hidden.to(head.weight.device), targets, head)
-            return -self._general_scores(hidden).sum()
+                return summed_loss(hidden.to(head.weight.device), targets, head, copies)
+            scores = self._general_scores(hidden)[..., 0]
+            return -(scores if copies is None else scores * copies.to(scores.device)).sum()
 
-        return self._hooks.with_weights(compute, outputs.last_hidden_state), router_loss
+        return self._hooks.with_weights(compute, self._hidden_states(outputs)), router_loss
 
     @torch.compiler.disable
     def scores(self, outputs: Any, request: ScoreRequest) -> Tensor:
-        """(1, shard, 1 or 2): each target's log-probability and, if asked for, the entropy there."""
+        """(1, targets, 1 or 2): each target's log-probability and, if asked for, the entropy there."""
         self._outputs_type = type(outputs)
 
         def compute(hidden: Tensor) -> Tensor:
@@ -83,7 +84,11 @@ class ModelHead:
                 return target_log_probs(hidden.to(head.weight.device), self._call.targets, head)[..., None]
             return self._general_scores(hidden, request.temperature, request.entropy)
 
-        return self._hooks.with_weights(compute, outputs.last_hidden_state)
+        return self._hooks.with_weights(compute, self._hidden_states(outputs))
+
+    def _hidden_states(self, outputs: Any) -> Tensor:
+        hidden = outputs.last_hidden_state
+        return self._call.split.targets.hidden_states(hidden) if self._call.is_whole else hidden
 
     def _verdict(self, name: str, trial: Callable[[], Verdict]) -> Verdict:
         """Run a trial, or reuse its verdict if the head is stock and none of its settings has changed.

@@ -1,0 +1,180 @@
+"""Prefixes that documents share are computed once, and the results stay those of stock."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+import transformers
+
+import ringflash
+from ringflash.distributed.transport import Communicator
+from ringflash.integrations import hf
+from ringflash.integrations.hf import prefixes
+from ringflash.integrations.hf.parts import ModelParts
+from ringflash.integrations.hf.shapes import shape_of
+from ringflash.ring.group import RingGroup
+from tests import ranks
+from tests.integrations.hf import catalog, models
+from tests.integrations.hf.models import assert_same, gradients, packed, padded
+from tests.trees import SHAPES, size_of
+
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 4, "head_dim": 8}
+FAMILIES = {
+    **{name: {} for name in ("llama", "gemma3", "gpt_oss", "qwen3_5_text")},
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4, "chunk_size": 8},
+}
+
+
+def build(family):
+    return models.build(family, **FAMILIES.get(family, {}))
+
+
+def texts_of(shape):
+    return [torch.tensor(text) for text in SHAPES[shape]]
+
+
+def left_padded(texts):
+    return padded(texts, "left")
+
+
+@contextmanager
+def counting(model):
+    """Yield the number of tokens that this rank embeds in each call. A tiny model shares on a GPU too."""
+    counts = []
+    with (
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel())),
+        patch.multiple(prefixes, _ATTENTION_LAUNCHES=0, _STITCHING_LAUNCHES=0),
+    ):
+        yield counts
+
+
+def assert_same_gradients(ours, stock):
+    found = models.mean_gradients(ours) if torch.distributed.is_initialized() else gradients(ours)
+    assert_same(found, {name: torch.zeros_like(x) for name, x in found.items()} | gradients(stock))
+    ours.zero_grad()
+    stock.zero_grad()
+
+
+def compare(make, family, collate, shapes, head_parallel=1, **options):
+    """Returns how many tokens this rank embedded for each shape."""
+    ours, stock = hf.enable(make(family), **options), make(family)
+    ring = ringflash.Ring(head_parallel=head_parallel)
+    with counting(ours) as embedded:
+        for texts in map(texts_of, shapes):
+            batch = models.on_device(collate(texts))
+            got = hf.log_probs(ours, batch, ring)
+            got = got[batch["attention_mask"].bool()] if "attention_mask" in batch else got[0]
+            rows = models.on_device(padded(texts))
+            scores = stock(rows["input_ids"], use_cache=False).logits[:, :-1].log_softmax(-1)
+            scores = scores.gather(2, rows["input_ids"][:, 1:, None])[..., 0]
+            want = torch.nn.functional.pad(scores, (1, 0))[rows["attention_mask"].bool()]
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+            for log_probs in (got, want):  # Each copy of a token has a weight of its own.
+                (log_probs * torch.arange(len(want), device=want.device).cos()).sum().backward()
+            assert_same_gradients(ours, stock)
+    return torch.tensor(embedded)
+
+
+def check(size, make, family, collate, shapes=tuple(SHAPES), **options):
+    embedded = sum(ranks.run(size, compare, make, family, collate, shapes, **options))
+    assert embedded.tolist() == [size_of(SHAPES[shape]) for shape in shapes]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("size", "collate"),
+    [
+        pytest.param(2, packed, marks=pytest.mark.slow),
+        pytest.param(3, left_padded, marks=pytest.mark.gpu_gate),
+        pytest.param(4, padded, marks=pytest.mark.slow),
+    ],
+)
+def test_trees_give_stocks_scores_and_gradients_from_one_copy_of_each_token(size, collate, family):
+    check(size, build, family, collate)
+
+
+@pytest.mark.parametrize(
+    ("size", "family", "options"),
+    [
+        (1, "gpt_oss", {"checkpointing": True}),
+        (1, "qwen3_5_text", {}),
+        (3, "qwen3_5_text", {"strategy": "zigzag", "checkpointing": True}),
+        (3, "mistral", {"strategy": "striped"}),
+        (2, "gemma2", {"head_parallel": 2}),
+        (2, "bamba", {"head_parallel": 2, "strategy": "contiguous"}),
+    ],
+)
+def test_trees_work_with_every_option(size, family, options):
+    check(size, build, family, padded, ["bushy"], **options)
+
+
+def from_catalog(kind):
+    return catalog.build(kind).to(models.DEVICE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama4_text", "gemma4", "qwen3_vl", "deepseek_v3", "lfm2", "kimi_linear"])
+def test_chunks_temperatures_shared_keys_and_other_mixers_follow_the_path(kind):
+    check(3, from_catalog, kind, padded, ["random"])
+
+
+def losses(family, side, **options):
+    """Each row has targets of its own, so a shared token is one in some rows and not in others."""
+    texts, ring = texts_of("bushy"), ringflash.Ring()
+    labels = [text.masked_fill(torch.arange(len(text)) < n % 5, -100) for n, text in enumerate(texts)]
+    labels[3][-4:] = 7
+    ours, stock = hf.enable(build(family), ring=ring, **options), build(family)
+    batch = padded(texts, side, labels)
+    batch["labels"][(batch["attention_mask"].cumsum(1) == 1)] = -100  # Stock would predict it from padding.
+    batch = models.on_device(batch) | ({"output_router_logits": True} if family == "mixtral" else {})
+    with counting(ours) as embedded:
+        got, want = ours(**batch).loss, stock(**batch).loss
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+    got.backward()
+    want.backward()
+    assert_same_gradients(ours, stock)
+    return embedded[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "side", "options"),
+    [
+        ("llama", "left", {}),
+        ("llama", "right", {"tiled_loss": False}),
+        ("cohere", "right", {}),  # Its head scales the logits, and so is no plain linear layer.
+        ("mixtral", "right", {}),
+    ],
+)
+def test_a_whole_batchs_loss_counts_every_rows_own_targets(family, side, options):
+    assert sum(ranks.run(2, losses, family, side, **options)) == size_of(SHAPES["bushy"])
+
+
+def test_padding_keeps_rows_apart_where_positions_are_absolute():
+    assert sum(ranks.run(2, losses, "gpt2", "left")) > size_of(SHAPES["bushy"])
+
+
+def test_only_plain_text_is_shared():
+    ids = torch.ones(2, 4, dtype=torch.int64)
+    assert prefixes.is_plain_text({"input_ids": ids, "token_type_ids": 0 * ids, "use_cache": False})
+    for name, value in [
+        ("token_type_ids", ids),
+        ("pixel_values", torch.zeros(2, 4)),
+        ("inputs_embeds", torch.zeros(2, 4, 8)),
+        ("position_ids", ids.expand(3, 2, 4)),
+    ]:
+        assert not prefixes.is_plain_text({"input_ids": ids, name: value}), name
+
+
+def test_a_hybrid_needs_longer_prefixes_and_a_larger_saving_and_so_does_a_larger_ring():
+    def least(kind, size):
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(kind, num_hidden_layers=4)
+            )
+        ring = RingGroup(Communicator(tuple(range(size)), 0), torch.device("cuda"), 1)
+        return prefixes.thresholds(shape_of(ModelParts(model)), ring)
+
+    llama, on_eight, hybrid = least("llama", 1), least("llama", 8), least("qwen3_5_text", 1)
+    assert llama.prefix == 0 and hybrid.prefix == 32
+    assert 1 < llama.saving < min(hybrid.saving, on_eight.saving) and hybrid.saving < 2048
