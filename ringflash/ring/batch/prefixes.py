@@ -19,6 +19,7 @@ from ringflash.ring.partition.tree import Tree
 
 _LEAST_GAIN = 1.05  # the batch's tokens over the tree's. Less would not pay for attention's further launches.
 _SHORT_PREFIXES = 0.01  # how much a tree may grow, by not sharing prefixes that are shorter than a tile
+_MANY_DOCUMENTS, _PREFIX_OF_MANY = 1000, 16  # Among so many, a shorter prefix does not pay for its branch.
 
 
 class Thresholds(NamedTuple):
@@ -48,7 +49,7 @@ def find_prefixes(packed: Packed, least: Thresholds) -> SharedPrefixes | None:
 
     # A document that the next one begins with needs no branch. It ends on the path of the next leaf.
     is_leaf = np.append(common < lengths[order[:-1]], True)
-    leaves, depths, parents = _branches(common[is_leaf[:-1]].tolist())
+    leaves, depths, parents = _branches(lengths[order[is_leaf]].tolist(), common[is_leaf[:-1]].tolist())
     documents = torch.from_numpy(order[is_leaf])[leaves]
     first, length = (torch.from_numpy(x)[documents] for x in (starts, lengths))
     shifts = (length - depths).cumsum(0) - length  # position - depth, by branch
@@ -87,17 +88,18 @@ def _sorted_documents(packed: Packed, starts: np.ndarray, lengths: np.ndarray) -
 def _shortest_useful(common: np.ndarray, tokens: int) -> int:
     """A few tokens at the start, such as a chat's header, would tie all trees together and save little."""
     savings = np.bincount(common[common < TILE], minlength=TILE) * np.arange(TILE)
-    return int(savings.cumsum().searchsorted(_SHORT_PREFIXES * tokens, side="right"))
+    shortest = int(savings.cumsum().searchsorted(_SHORT_PREFIXES * tokens, side="right"))
+    return max(shortest, _PREFIX_OF_MANY) if len(common) >= _MANY_DOCUMENTS else shortest
 
 
-def _branches(common: list[int]) -> tuple[Tensor, ...]:
+def _branches(lengths: list[int], common: list[int]) -> tuple[Tensor, ...]:
     """Lay out the tree of sorted leaves, given the tokens that each has in common with the next.
 
     Returns each branch's leaf, its depth, and its parent branch or -1. At a fork, the path goes on into the
     subtree with the most levels, and the others become branches. That leaves at most log2(leaves) levels.
+    A fork's shortest branches come first, since under a window they then have the most keys in common.
     """
-    count = len(common) + 1
-    levels, depths = [0] * count, [0] * count
+    levels, depths = [0] * len(lengths), [0] * len(lengths)
     children: dict[int, list[int]] = {}  # the leaves whose branches fork from a leaf's, the last fork first
     roots: list[int] = []
     forks = [(0, roots)]  # along the current path: each fork's depth, and a leaf for each finished subtree
@@ -105,10 +107,10 @@ def _branches(common: list[int]) -> tuple[Tensor, ...]:
         while forks[-1][0] > depth:
             fork_depth, subtrees = forks.pop()
             subtrees.append(leaf)
-            subtrees.sort(key=levels.__getitem__)
+            subtrees.sort(key=lambda leaf: (levels[leaf], lengths[leaf]))
             leaf = subtrees.pop()
             levels[leaf] = max(levels[leaf], levels[subtrees[-1]] + 1)
-            children.setdefault(leaf, []).extend(subtrees)
+            children.setdefault(leaf, []).extend(reversed(subtrees))
             for other in subtrees:
                 depths[other] = fork_depth
         if forks[-1][0] < depth:

@@ -3,6 +3,13 @@
 A window slides on along each branch, and falls back at the next one, which spans cannot express. So each run
 gets a halo, as for a convolution: a copy of the keys that its first query sees. A rank's queries then attend
 to its runs and their halos under one span, in one call that needs no other rank.
+
+Many short branches would each copy a whole window. But their windows slide only a little, and the rest of a
+halo is seen by all of a run's queries. So neighbouring runs keep that rest in common, in a second span:
+
+    path      a b c d e          keys    b c x y | b c u v | d e
+    runs      x y, and u v       x sees  b c x             | d e
+    window    5                  y sees    c x y           | d e
 """
 
 from typing import Any
@@ -13,9 +20,12 @@ from torch.autograd.function import once_differentiable
 
 from ringflash.base.masks.spans import Spans
 from ringflash.distributed.signatures import CallSignature
-from ringflash.ring.partition.partition import Ranges
+from ringflash.ring.partition.partition import Ranges, integers
+from ringflash.ring.partition.tree import Tree
 from ringflash.ring.recurrence.runs import Runs
 from ringflash.ring.recurrence.transfer import RowTransfer
+
+_MOST_COPIES = 2  # the halos' keys for each token, beyond which the second span pays
 
 
 class WindowKeys:
@@ -30,24 +40,32 @@ class WindowKeys:
             in_chunk = depths if chunk is None else depths % chunk
             return in_chunk if window is None else in_chunk.clamp(max=window - 1)
 
-        # Where a rank's previous run lies on the same branch, the halo reaches back no further than to it.
-        order = runs.homes.ranks.argsort(stable=True)
-        ranks, (starts, stops) = runs.homes.ranks[order], (bound[order] for bound in runs.positions)
-        branches, halos = runs.tree.branch_of(starts), earlier_keys(runs.depths[order])
-        follows = (ranks[1:] == ranks[:-1]) & (branches[1:] == branches[:-1])
-        halos[1:] = torch.where(follows, torch.minimum(halos[1:], starts[1:] - stops[:-1]), halos[1:])
+        ranks, (starts, stops) = _joined_at_forks(runs)
+        lengths, depths = stops - starts, runs.tree.depth_of(starts)
+        halos = earlier_keys(depths)
+        common = added = torch.zeros_like(halos)
+        if halos.sum() > _MOST_COPIES * lengths.sum():
+            last = depths + lengths - 1
+            common, added = _common_keys(runs.tree, ranks, starts, last - earlier_keys(last))
 
-        # Of other ranks' keys, only the halos matter here: this rank may hold some of those.
-        is_own = ranks == runs.comm.rank
-        offsets = Ranges(-halos, (stops - starts) * is_own)
-        of_runs, distances = torch.repeat_interleave(offsets.lengths), -offsets.numbers()
-        keys = runs.addresses(runs.tree.earlier(starts[of_runs], distances))
-        self._transfer = RowTransfer(runs.comm, keys, ranks[of_runs], runs.device)
+        # Each run's own halo and its tokens, and at the end the common keys. Other ranks' tokens stay there.
+        is_own, zeros, numbers = ranks == runs.comm.rank, torch.zeros_like(halos), integers(range(len(halos)))
+        pieces = (-halos, zeros, -added), (-common, lengths * is_own, zeros), (numbers,) * 3
+        first, stop, of_run = (torch.cat([torch.stack([a, b], 1).flatten(), c]) for a, b, c in pieces)
+        of_run, offsets = of_run.repeat_interleave(stop - first), Ranges(first, stop).numbers()
+        keys = runs.addresses(runs.tree.earlier(starts[of_run], -offsets))
+        self._transfer = RowTransfer(runs.comm, keys, ranks[of_run], runs.device)
         self._exchanging = runs.exchanging
 
-        own_keys = (distances[is_own[of_runs]] <= 0).nonzero()[:, 0]
-        depths = runs.tree.depth_of(Ranges(starts[is_own], stops[is_own]).numbers())
-        self.spans = Spans(own_keys - earlier_keys(depths), own_keys + 1)
+        queries = (offsets[is_own[of_run]] >= 0).nonzero()[:, 0]  # where their own keys are
+        seen = earlier_keys(runs.tree.depth_of(Ranges(starts[is_own], stops[is_own]).numbers()))
+        stop, common = (
+            x[is_own].repeat_interleave(lengths[is_own]) for x in ((added * is_own).cumsum(0), common)
+        )
+        self.spans = Spans(queries - seen + common, queries + 1)
+        if common.any():
+            stop += queries[-1] + 1
+            self.spans |= Spans(stop - common, stop)
 
     def fetch(self, x: Tensor, signature: CallSignature) -> Tensor:
         """The keys or values that the queries see, given this rank's own. It is differentiable."""
@@ -62,6 +80,33 @@ class WindowKeys:
             "return the gradients of a window's keys in the backward pass", signature
         ) as tag:
             self._transfer.add_back(dx, dcopies, tag)
+
+
+def _joined_at_forks(runs: Runs) -> tuple[Tensor, Ranges]:
+    """The runs' ranks and positions, sorted by rank. A run need not end at a fork here."""
+    order = runs.homes.ranks.argsort(stable=True)
+    ranks, starts, stops = (x[order] for x in (runs.homes.ranks, *runs.positions))
+    begins = _changes(ranks) | _changes(runs.tree.branch_of(starts)) | (starts != stops.roll(1))
+    return ranks[begins], Ranges(starts[begins], stops[begins.roll(-1)])
+
+
+def _common_keys(tree: Tree, ranks: Tensor, starts: Tensor, last_lo: Tensor) -> tuple[Tensor, Tensor]:
+    """How many keys before each run it has in common with others, and how many of these it adds to them.
+
+    `last_lo` is the depth of the first key that a run's last query sees. A group is a rank's consecutive runs
+    that continue one branch, each no higher up than the one before. Within it, the span must not fall back.
+    """
+    depths = tree.depth_of(starts)
+    continued = tree.branch_of(tree.earlier(starts, depths.clamp(max=1)))
+    begins = _changes(ranks) | _changes(continued) | _changes(continued == tree.branch_of(starts))
+    begins |= (depths < depths.roll(1)) | (last_lo >= depths).roll(1)
+    shifts = begins.cumsum(0) * (last_lo.max() + 1)  # so that each group has a maximum of its own
+    common = (depths - (last_lo + shifts).cummax(0).values + shifts).clamp(min=0)
+    return common, torch.where(begins, common, torch.minimum(common, depths - depths.roll(1)))
+
+
+def _changes(x: Tensor) -> Tensor:
+    return torch.nn.functional.pad(x[1:] != x[:-1], (1, 0), value=True)
 
 
 class _Fetch(torch.autograd.Function):

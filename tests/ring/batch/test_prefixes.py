@@ -1,6 +1,7 @@
 """Finding a batch's prefix tree, and the partition and the plan that follow from it."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -134,9 +135,68 @@ def test_tiles_span_few_keys_that_their_queries_do_not_see():
     assert TILE * sum(x.diff(dim=0).sum() for x in spans) < 1.5 * plan.pairs
 
 
-@pytest.mark.parametrize("answers", [16, 128])
-def test_under_a_window_a_rank_has_one_span_and_one_halo_for_each_answer(answers):
-    partition = partition_of([[0] * 200 + [1 + n] * 100 for n in range(answers)], 1)
-    keys = WindowKeys(Runs(Communicator((0,), 0), partition, CPU), 100, None)
-    [(_, hi)] = lookup(keys.spans._handle).pairs
-    assert hi.max() == partition.tokens + 99 * (answers - 1)
+def test_thousands_of_tiny_documents_share_only_longer_prefixes():
+    assert not found([[n % 3, n % 5, n] for n in range(2000)])
+    assert len(found([[*[7] * 16, n] for n in range(2000)]).stored) == 2016
+
+
+class Positions(Communicator):
+    """Answers each request for rows with the positions that the sender holds there."""
+
+    def __init__(self, size, rank, sent):
+        super().__init__(tuple(range(size)), rank)
+        self.sent = sent
+
+    def exchange(self, sends, receives, tag):
+        self.sent |= {(self.rank, peer): x for peer, x in sends}
+        for peer, x in receives:
+            x.copy_(self.sent.get((peer, self.rank), x))
+        return lambda: None
+
+
+def window_keys(partition, window, chunk=None):
+    """For each rank, its spans and the positions of the keys that they cover."""
+    sent, runs = {}, lambda rank: Runs(Positions(partition.size, rank, sent), partition, CPU)
+    plans = [WindowKeys(runs(rank), window, chunk) for rank in range(partition.size)]
+    for _ in range(2):  # The first round fills `sent`.
+        keys = [plan.copies(partition.positions(rank), {}) for rank, plan in enumerate(plans)]
+    return [(lookup(plan.spans._handle).pairs, x) for plan, x in zip(plans, keys, strict=True)]
+
+
+@settings(max_examples=100)
+@given(
+    st.one_of(
+        st.builds(random_tree, st.integers(), st.integers(2, 20), st.integers(2, 6)), st.just(comb(12, 1))
+    ),
+    st.sampled_from([(1, "balanced"), (3, "balanced"), (3, "zigzag"), (2, "striped")]),
+    st.sampled_from([(1, None), (3, None), (12, None), (None, 4), (None, 13), (7, 11)]),
+    st.sampled_from([0, 10**6]),
+)
+def test_windows_and_chunks_count_along_the_path(documents, ring, rule, most_copies):
+    documents, (window, chunk) = [[0] * 9 + document for document in documents], rule
+    partition, places = partition_of(documents, ring[0], strategy=ring[1]), found(documents).places
+    want = torch.zeros(partition.tokens, partition.tokens, dtype=torch.int64)
+    for token, depth in enumerate(row_of(documents)["position_ids"][0].tolist()):
+        seen = min(depth % (chunk or 99), (window or 99) - 1)
+        want[places[token], places[token - seen : token + 1]] = 1
+    with patch("ringflash.ring.recurrence.window._MOST_COPIES", most_copies):
+        for rank, (pairs, keys) in enumerate(window_keys(partition, window, chunk)):
+            numbers = torch.arange(len(keys))
+            mask = sum(((numbers >= lo.T) & (numbers < hi.T)).long() for lo, hi in pairs)
+            got = mask @ torch.nn.functional.one_hot(keys, partition.tokens)
+            assert torch.equal(got, want[partition.positions(rank)])
+
+
+@pytest.mark.parametrize(
+    ("documents", "spans"),
+    [
+        ([[0] * 400 + [1 + n] * 200 for n in range(128)], 1),
+        ([[0] * 400 + [1 + n] * (1 + n * 7 % 10 if n % 50 else 300) for n in range(300)], 2),
+        (comb(300, 2), 2),
+    ],
+    ids=["long answers", "short answers and a few long ones", "comb"],
+)
+def test_under_a_window_the_keys_stay_in_step_with_the_tokens(documents, spans):
+    partition = partition_of(documents, 1)
+    [(pairs, keys)] = window_keys(partition, 200)
+    assert len(pairs) == spans and len(keys) < 3 * partition.tokens
