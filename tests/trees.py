@@ -30,6 +30,7 @@ def nested():
 
 
 SHAPES = {"random": random_tree(0), "bushy": random_tree(3, 12, 4), "comb": comb(), "nested": nested()}
+SHAPES["fan"] = [[*range(1, 11), *[20 + n] * (1 + n % 2)] for n in range(16)]  # short answers to one prompt
 
 
 def size_of(documents):

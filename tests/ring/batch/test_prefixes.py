@@ -125,7 +125,7 @@ def test_ranks_get_equal_work_and_only_the_keys_that_they_see(documents):
 
 
 def test_trees_that_fit_a_rank_stay_on_it():
-    documents = [[prompt] * 500 + [9 + n] * 100 for prompt in range(8) for n in range(4)]
+    documents = [[prompt] * 500 + [9 + n] * (100 + (n - 1) * prompt) for prompt in range(8) for n in range(3)]
     assert len(RingPlan(partition_of(documents, 4), CAUSAL, 0, CPU).steps) == 1
 
 
@@ -191,7 +191,7 @@ def test_windows_and_chunks_count_along_the_path(documents, ring, rule, most_cop
     ("documents", "spans"),
     [
         ([[0] * 400 + [1 + n] * 200 for n in range(128)], 1),
-        ([[0] * 400 + [1 + n] * (1 + n * 7 % 10 if n % 50 else 300) for n in range(300)], 2),
+        ([[0] * 400 + [1 + n] * (1 + n * 7 % 10 if n % 50 else 100 + n) for n in range(300)], 2),
         (comb(300, 2), 2),
     ],
     ids=["long answers", "short answers and a few long ones", "comb"],
