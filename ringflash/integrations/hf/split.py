@@ -31,7 +31,7 @@ class BatchSplit:
 
     Attributes:
         layout: the layout of the batch's tokens, packed into one row without their padding.
-        count_of_targets: in the whole batch.
+        count_of_targets: how many the whole batch has.
     """
 
     def __init__(self, record: Record, ring: Ring, arguments: Arguments) -> None:

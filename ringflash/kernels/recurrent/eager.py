@@ -81,9 +81,8 @@ def _chunk_slots(starts: Tensor, lengths: Tensor, size: int) -> tuple[list[int],
 def _chunked(heads: int, grid: tuple[int, int], tokens: Tensor, slots: Tensor, x: Tensor) -> Tensor:
     """Reshape to (chunks, heads, size, width). Unused slots hold zeros, which do not change the state."""
     x = torch.atleast_3d(x[0].index_select(0, tokens).float()).repeat_interleave(heads // x.shape[2], 1)
-    return (
-        x.new_zeros(math.prod(grid), *x.shape[1:]).index_copy(0, slots, x).unflatten(0, grid).transpose(1, 2)
-    )
+    filled = x.new_zeros(math.prod(grid), *x.shape[1:]).index_copy(0, slots, x)
+    return filled.unflatten(0, grid).transpose(1, 2)
 
 
 def _scan_chunks(chunks: ScanInputs, first: Tensor | None, active: list[int]) -> tuple[Tensor, list[Tensor]]:

@@ -98,9 +98,8 @@ class RingPlan:
     def _block(self, keys: Tensor) -> Step:
         parts = self._parts if len(keys) else []
         if len(parts) > 1:  # Each costs a launch, and a block often holds no key of some.
-            parts = [
-                part for part in parts if spanned_keys(part.lo, part.hi, keys).diff(dim=0).any()
-            ] or parts[:1]
+            busy = [part for part in parts if spanned_keys(part.lo, part.hi, keys).diff(dim=0).any()]
+            parts = busy or parts[:1]
         return Step(upload(keys, self._device), [part.block(None, keys, self._device) for part in parts])
 
     def _step(self, number: int) -> Step:

@@ -48,24 +48,25 @@ class WindowKeys:
             last = depths + lengths - 1
             common, added = _common_keys(runs.tree, ranks, starts, last - earlier_keys(last))
 
-        # Each run's own halo and its tokens, and at the end the common keys. Other ranks' tokens stay there.
-        is_own, zeros, numbers = ranks == runs.comm.rank, torch.zeros_like(halos), integers(range(len(halos)))
-        pieces = (-halos, zeros, -added), (-common, lengths * is_own, zeros), (numbers,) * 3
-        first, stop, of_run = (torch.cat([torch.stack([a, b], 1).flatten(), c]) for a, b, c in pieces)
-        of_run, offsets = of_run.repeat_interleave(stop - first), Ranges(first, stop).numbers()
+        # The keys, as offsets from a run's start: each run's own halo and its tokens, then the common keys.
+        is_own, zeros = ranks == runs.comm.rank, torch.zeros_like(halos)
+        pieces = Ranges(_in_order(-halos, zeros, -added), _in_order(-common, lengths * is_own, zeros))
+        numbers = integers(range(len(halos)))
+        of_run, offsets = (
+            _in_order(numbers, numbers, numbers).repeat_interleave(pieces.lengths),
+            pieces.numbers(),
+        )
         keys = runs.addresses(runs.tree.earlier(starts[of_run], -offsets))
         self._transfer = RowTransfer(runs.comm, keys, ranks[of_run], runs.device)
         self._exchanging = runs.exchanging
 
         queries = (offsets[is_own[of_run]] >= 0).nonzero()[:, 0]  # where their own keys are
         seen = earlier_keys(runs.tree.depth_of(Ranges(starts[is_own], stops[is_own]).numbers()))
-        stop, common = (
-            x[is_own].repeat_interleave(lengths[is_own]) for x in ((added * is_own).cumsum(0), common)
-        )
+        common = common[is_own].repeat_interleave(lengths[is_own])
         self.spans = Spans(queries - seen + common, queries + 1)
         if common.any():
-            stop += queries[-1] + 1
-            self.spans |= Spans(stop - common, stop)
+            stops = queries[-1] + 1 + added[is_own].cumsum(0).repeat_interleave(lengths[is_own])
+            self.spans |= Spans(stops - common, stops)
 
     def fetch(self, x: Tensor, signature: CallSignature) -> Tensor:
         """The keys or values that the queries see, given this rank's own. It is differentiable."""
@@ -76,9 +77,7 @@ class WindowKeys:
             return self._transfer.fetch(x, tag)
 
     def add_gradients(self, dx: Tensor, dcopies: Tensor, signature: CallSignature) -> None:
-        with self._exchanging(
-            "return the gradients of a window's keys in the backward pass", signature
-        ) as tag:
+        with self._exchanging("return a window's gradients in the backward pass", signature) as tag:
             self._transfer.add_back(dx, dcopies, tag)
 
 
@@ -103,6 +102,11 @@ def _common_keys(tree: Tree, ranks: Tensor, starts: Tensor, last_lo: Tensor) -> 
     shifts = begins.cumsum(0) * (last_lo.max() + 1)  # so that each group has a maximum of its own
     common = (depths - (last_lo + shifts).cummax(0).values + shifts).clamp(min=0)
     return common, torch.where(begins, common, torch.minimum(common, depths - depths.roll(1)))
+
+
+def _in_order(halos: Tensor, tokens: Tensor, common: Tensor) -> Tensor:
+    """Put the runs' values for these three pieces in the order of the keys."""
+    return torch.cat([torch.stack([halos, tokens], 1).flatten(), common])
 
 
 def _changes(x: Tensor) -> Tensor:
