@@ -86,7 +86,7 @@ def check(size, make, family, collate, shapes=tuple(SHAPES), **options):
     ("size", "collate"),
     [
         pytest.param(2, packed, marks=pytest.mark.slow),
-        pytest.param(3, left_padded, marks=pytest.mark.gpu_gate),
+        (3, left_padded),
         pytest.param(4, padded, marks=pytest.mark.slow),
     ],
 )
@@ -99,8 +99,10 @@ def test_trees_give_stocks_scores_and_gradients_from_one_copy_of_each_token(size
     [
         (1, "gpt_oss", {"checkpointing": True}),
         (1, "qwen3_5_text", {}),
-        (3, "qwen3_5_text", {"strategy": "zigzag", "checkpointing": True}),
-        (3, "mistral", {"strategy": "striped"}),
+        pytest.param(
+            3, "qwen3_5_text", {"strategy": "zigzag", "checkpointing": True}, marks=pytest.mark.gpu_gate
+        ),
+        pytest.param(3, "mistral", {"strategy": "striped"}, marks=pytest.mark.gpu_gate),
         (2, "gemma2", {"head_parallel": 2}),
         (2, "bamba", {"head_parallel": 2, "strategy": "contiguous"}),
     ],
