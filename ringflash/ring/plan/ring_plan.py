@@ -73,7 +73,7 @@ class RingPlan:
         self.last_blocks = self._last_blocks()
         self.live = self._live(mask, parts)
         self.pairs = torch.stack(torch.broadcast_tensors(*(p.lengths().sum(1) for p in self._parts))).sum(0)
-        self.mean_span = mean_span(parts)
+        self.mean_span = mean_span(parts) + _mean_ancestors(partition)
         self.most_sent = max((step.sends[-1].in_buffer.stop for step in self.steps if step.sends), default=0)
         self.most_received = max((len(step.positions) for step in self.steps[1:]), default=0)
 
@@ -152,6 +152,12 @@ def _of_queries(part: MaskPart, queries: Tensor) -> MaskPart:
     if blind is not None and not blind.any():
         blind = None
     return MaskPart(part.lo[:, queries], part.hi[:, queries], blind)
+
+
+def _mean_ancestors(partition: Partition) -> float:
+    """How many keys the mean query of a tree sees outside its own branch."""
+    tree = partition.tree
+    return 0.0 if tree is None else float(tree.depths @ (tree.stops - tree.starts)) / partition.tokens
 
 
 def _ancestor_parts(tree: Tree, queries: Tensor, tokens: int) -> list[MaskPart]:

@@ -31,6 +31,7 @@ from tests.integrations.trl.jobs import (
     trained,
     trainer_of,
 )
+from tests.kernels.sampling import peaked
 
 slow = pytest.mark.slow
 FOUR_ROWS = {"per_device_train_batch_size": 4}
@@ -270,6 +271,14 @@ def test_dpo_keeps_the_options_of_enable(tmp_path, monkeypatch, engine):
         trainer.train()
     assert all(kept) and [internals.checkpointing_of(layer) for layer in hf.layers(trainer.model)] == kept
     assert offloaded
+
+
+@pytest.mark.parametrize("kind", jobs.KINDS)
+def test_every_trainer_takes_sampled_backward(tmp_path, kind, however_small):
+    settings = {"given": {"sampled_backward": True}, "max_steps": 1, "per_device_train_batch_size": 2}
+    with clean_state(), peaked.kept_shares() as kept:
+        (trainer := trainer_of(save_model(tmp_path, kind), kind, "ddp", 1, **settings)).train()
+    assert len(kept) == len(hf.layers(trainer.model))
 
 
 def call_between_steps(folder):

@@ -135,6 +135,13 @@ def test_tiles_span_few_keys_that_their_queries_do_not_see():
     assert TILE * sum(x.diff(dim=0).sum() for x in spans) < 1.5 * plan.pairs
 
 
+def test_the_mean_span_counts_a_tokens_whole_path_and_is_the_same_on_all_ranks():
+    partition = partition_of(binary(5, 300), 3)
+    plans = [RingPlan(partition, CAUSAL, rank, CPU) for rank in range(3)]
+    [span] = {plan.mean_span for plan in plans}
+    assert span == pytest.approx(int(sum(plan.pairs for plan in plans)) / partition.tokens, rel=0.01)
+
+
 def test_thousands_of_tiny_documents_share_only_longer_prefixes():
     assert not found([[n % 3, n % 5, n] for n in range(2000)])
     assert len(found([[*[7] * 16, n] for n in range(2000)]).stored) == 2016
