@@ -21,6 +21,7 @@ from ringflash.ring.batch.sharding import BatchLayout
 from ringflash.ring.group import RingGroup
 
 _COMPARED = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
+_UNREAD = (*IMPLIED, "num_items_in_batch")  # No layer gets these.
 
 # A tree's further launches in one layer, as the FLOPs that a GPU does meanwhile: about 0.25 and 2.5 ms.
 _ATTENTION_LAUNCHES = 1e11
@@ -28,12 +29,19 @@ _STITCHING_LAUNCHES = 1e12
 _STATE_PER_TOKEN = 1 << 14  # A run's copies of so large a state weigh as much as a token's activations.
 
 
-def is_plain_text(arguments: Mapping[str, Any]) -> bool:
-    """Whether ids and positions are all that tells a batch's tokens apart. Token types must be 0."""
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and name not in IMPLIED}
+def is_plain_text(parts: ModelParts, arguments: Mapping[str, Any]) -> bool:
+    """Whether ids and positions are all that tells a batch's tokens apart, and none sees a later one.
+
+    Token types of 0 mean just that in the tested models. In PaliGemma they mark a bidirectional prefix.
+    """
+
+    def is_plain(name: str, x: Tensor) -> bool:
+        if name in _COMPARED:
+            return x.ndim == 2
+        return x.ndim == 2 and not x.is_floating_point() and families.is_tested(parts) and not x.any()
+
     return all(
-        x.ndim == 2 and (name in _COMPARED or not (x.is_floating_point() or x.any()))
-        for name, x in tensors.items()
+        is_plain(name, x) for name, x in arguments.items() if isinstance(x, Tensor) and name not in _UNREAD
     )
 
 

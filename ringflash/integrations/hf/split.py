@@ -110,7 +110,7 @@ class BatchSplit:
         So where only distances matter, the rows of a tree are numbered from their first real token.
         """
         packed, positions = self._packed, self._positions
-        if len(packed.documents) < 2 or not prefixes.is_plain_text(arguments):
+        if len(packed.documents) < 2 or not prefixes.is_plain_text(record.parts, arguments):
             return None
         if arguments.get("position_ids") is None and prefixes.has_relative_positions(record.parts):
             positions = (positions - packed.kept.int().argmax(1, keepdim=True)).clamp(min=0)

@@ -157,15 +157,23 @@ def test_padding_keeps_rows_apart_where_positions_are_absolute():
 
 
 def test_only_plain_text_is_shared():
-    ids = torch.ones(2, 4, dtype=torch.int64)
-    assert prefixes.is_plain_text({"input_ids": ids, "token_type_ids": 0 * ids, "use_cache": False})
+    ids, parts = torch.ones(2, 4, dtype=torch.int64), ModelParts(build("llama"))
+    others = {"token_type_ids": 0 * ids, "use_cache": False, "num_items_in_batch": ids.sum()}
+    assert prefixes.is_plain_text(parts, {"input_ids": ids} | others)
     for name, value in [
         ("token_type_ids", ids),
         ("pixel_values", torch.zeros(2, 4)),
         ("inputs_embeds", torch.zeros(2, 4, 8)),
         ("position_ids", ids.expand(3, 2, 4)),
     ]:
-        assert not prefixes.is_plain_text({"input_ids": ids, name: value}), name
+        assert not prefixes.is_plain_text(parts, {"input_ids": ids, name: value}), name
+
+
+def test_an_untested_models_token_types_keep_its_rows_apart():
+    """In PaliGemma, a type of 0 marks a prefix that sees later tokens."""
+    ids, parts = torch.ones(2, 4, dtype=torch.int64), ModelParts(from_catalog("paligemma"))
+    assert prefixes.is_plain_text(parts, {"input_ids": ids})
+    assert not prefixes.is_plain_text(parts, {"input_ids": ids, "token_type_ids": 0 * ids})
 
 
 def test_a_hybrid_needs_longer_prefixes_and_a_larger_saving_and_so_does_a_larger_ring():
