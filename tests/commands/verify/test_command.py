@@ -45,6 +45,16 @@ def test_a_model_that_fits_is_checked_with_its_own_weights(tmp_path):
     assert "(shrunk, with random weights) is exact" in verify(tmp_path, "--shrink")
 
 
+def test_the_sample_has_256_tokens_by_default(tmp_path, monkeypatch):
+    def errors(model, ring, tokens, **_):
+        raise ValueError(f"{tokens} tokens")
+
+    monkeypatch.setattr("ringflash.commands.verify.command.gradient_errors", errors)
+    build(device="cpu").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="256 tokens"):
+        command_line._run(["verify", "--ranks", "1", "--model", str(tmp_path)])
+
+
 def test_a_model_too_large_to_hold_is_shrunk_and_its_weights_are_not_read(tmp_path):
     transformers.Qwen3MoeConfig(hidden_size=4096, num_hidden_layers=94).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").touch()
