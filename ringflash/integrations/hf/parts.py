@@ -19,7 +19,8 @@ from ringflash.integrations.hf.configs import is_multimodal
 class ModelParts:
     """The parts of a Transformers model, which may be inside wrappers such as PEFT's, DDP or an engine.
 
-    PEFT may replace the head, the experts or a tower at any time, so those are looked up at each use.
+    PEFT may replace the head, a linear layer, the experts or a tower at any time, so those are looked up at
+    each use.
 
     Attributes:
         model: the Transformers model itself.
@@ -57,6 +58,11 @@ class ModelParts:
     def head(self) -> Any:
         """The layer that makes a language model's logits, or None."""
         return None if self._language_model is None else self._language_model.get_output_embeddings()
+
+    @property
+    def linear_layers(self) -> list[nn.Module]:
+        """The linear layers in `layers`, or the adapted ones that have taken their places."""
+        return [getattr(parent, name) for parent, name in self._linear_places]
 
     @property
     def head_modules(self) -> list[nn.Module]:
@@ -102,6 +108,10 @@ class ModelParts:
         """The head's parent, and those of its children that contain the backbone."""
         parent = next(x for x in self.model.modules() if self.head in x.children())
         return parent, [child for child in parent.children() if self.backbone in child.modules()]
+
+    @cached_property
+    def _linear_places(self) -> list[tuple[nn.Module, str]]:
+        return [place for layer in self.layers for place in _linear_places(layer)]
 
     @cached_property
     def _tower_names(self) -> list[str]:
@@ -155,6 +165,15 @@ def _feed_forwards(module: nn.Module, name: str = "") -> Iterator[nn.Module]:
     for child_name, child in module.named_children():
         if child_name != "experts" or not _has_experts(module):
             yield from _feed_forwards(child, child_name)
+
+
+def _linear_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each linear layer's parent, and its name there. PEFT's wrapper of the experts has `in_features` too."""
+    for name, child in module.named_children():
+        if not hasattr(child, "in_features"):
+            yield from _linear_places(child)
+        elif name != "experts":
+            yield module, name
 
 
 def _has_experts(module: nn.Module) -> bool:

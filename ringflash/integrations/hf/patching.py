@@ -93,10 +93,17 @@ def is_wrapped(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), _Wrapper)
 
 
+def stock_forward(module: nn.Module) -> Forward:
+    """The module's forward, or the one inside it if that is a wrapper of ours."""
+    forward = module.forward
+    return forward.args[-1] if isinstance(forward, _Wrapper) and forward.args else forward
+
+
 def is_class_method(module: nn.Module, stock: Forward, method: str = "forward") -> bool:
     """Whether `stock` is the class's own method, and not another library's kernel or a user's wrapper."""
-    function = stock.func if type(stock) is partial else getattr(stock, "__func__", None)
-    return function is getattr(type(module), method)
+    while type(stock) is partial:
+        stock = stock.func
+    return getattr(stock, "__func__", stock) is getattr(type(module), method)
 
 
 def by_name(function: Forward, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:

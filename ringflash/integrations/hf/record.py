@@ -11,6 +11,7 @@ from torch import nn
 from ringflash.base.checks import checked_tolerance, flag, instance_of
 from ringflash.base.model_shape import ModelShape
 from ringflash.integrations.hf.parts import ModelParts, transformer_in
+from ringflash.integrations.hf.patches.fused.lora import LoraLayers
 from ringflash.integrations.hf.patches.mixers import Mixers
 from ringflash.integrations.hf.patches.rope import ExactRope
 from ringflash.integrations.hf.patching import Patches, is_wrapped
@@ -76,6 +77,7 @@ class Record:
     tiles: TileSwitch
     auto_checkpoint: AutoCheckpoint | None = None
     patches: Patches = field(default_factory=Patches)
+    lora_layers: LoraLayers = field(default_factory=LoraLayers)
     head_verdicts: dict[str, Any] = field(default_factory=dict)
     callers_keywords: set[str] = field(default_factory=set)
     _ring: Ring | None = None

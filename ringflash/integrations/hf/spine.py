@@ -85,6 +85,8 @@ def _running_layers(record: Record, inputs: Arguments) -> Iterator[Arguments]:
         if shard := shard_mask_in(inputs["attention_mask"]):
             families.check_position(parts.decoder.config, shard.largest_position)
             stack.enter_context(rope.with_largest_position(record.ropes, shard.largest_position))
+        if record.options.backend != "eager":
+            record.lora_layers.follow(record.patches, parts)
         if record.options.tiled_mlp or record.auto_checkpoint:
             tiling.follow_experts(record.patches, record.tiles, parts)
         if record.auto_checkpoint:

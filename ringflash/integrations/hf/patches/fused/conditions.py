@@ -2,13 +2,17 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from ringflash.kernels.choice import refusal
+
+Verdict = TypeVar("Verdict")
 
 
 def takes(*tensors: Any, projected: bool = False) -> bool:
@@ -18,10 +22,14 @@ def takes(*tensors: Any, projected: bool = False) -> bool:
     """
     if torch.compiler.is_compiling() or any(type(x) not in (Tensor, nn.Parameter) for x in tensors):
         return False
-    device, dtype = tensors[0].device, tensors[0].dtype
-    if projected and device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    device, dtype = tensors[0].device, matmul_dtype(tensors[0]) if projected else tensors[0].dtype
     return all(x.device == device for x in tensors) and has_kernels(device, dtype)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    is_cast = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
 @functools.cache
@@ -35,6 +43,28 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 @functools.cache
 def kernels() -> ModuleType:
     return importlib.import_module("ringflash.kernels.tokenwise")  # It needs Triton.
+
+
+class SamePath:
+    """A checkpoint must recompute the tensors that forward saved, even if a hook has gone since."""
+
+    def __init__(self) -> None:
+        self._was_allowed = True  # in the last forward pass
+
+    def allows(self, is_possible: bool) -> bool:
+        """Whether to take a fast path that `is_possible` now."""
+        if torch.is_grad_enabled() and not ModuleTracker().is_bw:
+            self._was_allowed = is_possible
+        return is_possible and (self._was_allowed or not torch.is_grad_enabled())
+
+
+def tried(trial: Callable[..., Verdict], *arguments: Any) -> Verdict | None:
+    """The trial's verdict, or None if the stock code needs more than its stand-in has."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            return trial(*arguments)
+    except Exception:
+        return None
 
 
 def stand_in(module: nn.Module, **attributes: Any) -> Any:

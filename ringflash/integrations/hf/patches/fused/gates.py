@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
-from torch.utils.module_tracker import ModuleTracker
 
-from ringflash.base.weights import is_sharded
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.hooks import Hooks
 from ringflash.integrations.hf.parts import ModelParts
-from ringflash.integrations.hf.patches.fused import conditions
+from ringflash.integrations.hf.patches.fused import conditions, lora
 from ringflash.integrations.hf.patches.fused.mlp import Form, gated_mlp
+from ringflash.integrations.hf.patches.fused.projection import Projection
 from ringflash.integrations.hf.patching import Patches, is_class_method
 
 
@@ -34,7 +33,7 @@ class _Gate:
         self._trial = trial
         self._tried_with: list[type] | None = None  # the classes of the module's children
         self._form: Form | None = None
-        self._was_plain = True  # in the last forward pass
+        self._path = conditions.SamePath()
 
     def mlp_forward(self, mlp: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         inputs = [*args, *kwargs.values()]
@@ -43,8 +42,9 @@ class _Gate:
         if form is None:
             return stock(*args, **kwargs)
         *ups, down = projections = [getattr(mlp, name) for name in form.projections]
-        if torch.is_grad_enabled() and self._as_in_forward(_are_plain(projections, inputs[0])):
-            return gated_mlp(inputs[0], [x.weight for x in projections], form)
+        plain = _plain(projections, inputs[0]) if torch.is_grad_enabled() else []
+        if self._path.allows(bool(plain)):
+            return gated_mlp(inputs[0], plain, form)
         return down(_gated([up(*inputs) for up in ups], form))
 
     def apply_gate(self, experts: nn.Module, stock: Callable[..., Tensor], both: Tensor) -> Tensor:
@@ -52,39 +52,20 @@ class _Gate:
         form = self._form_of(experts) if is_taken else None
         return stock(both) if form is None else _gated([both], form)
 
-    def _as_in_forward(self, is_plain: bool) -> bool:
-        """A checkpoint must recompute the tensors that forward saved, even if a hook has gone since."""
-        if not ModuleTracker().is_bw:
-            self._was_plain = is_plain
-        return is_plain and self._was_plain
-
     def _form_of(self, module: nn.Module) -> Form | None:
         """The module is tried again when a child is replaced. An activation with a hook must be called."""
         kinds = [type(child) for child in module.children()]
         if kinds != self._tried_with:
-            self._tried_with = kinds
-            try:
-                with torch.no_grad(), torch.random.fork_rng([]):
-                    self._form = self._trial(module)
-            except Exception:  # It needs more than projections and an activation.
-                self._form = None
+            self._tried_with, self._form = kinds, conditions.tried(self._trial, module)
         activations = list(_activations(module).values())
         is_changed = any("forward" in vars(x) for x in activations) or Hooks(activations).user_has_any
         return None if is_changed else self._form
 
 
-def _are_plain(projections: Sequence[Any], x: Tensor) -> bool:
-    """Whether a call of each is one matmul with its weight, and no adapter, hook, cast or gather."""
-    if any(type(p) is not nn.Linear or "forward" in vars(p) or p.bias is not None for p in projections):
-        return False
-    weights, kind = [p.weight for p in projections], x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    return (
-        conditions.takes(x, *weights)
-        and all(y.dtype == dtype and not is_sharded(y) for y in (x, *weights))
-        and len({y.shape for y in weights[:-1]}) == 1
-        and not Hooks(projections).has_any
-    )
+def _plain(modules: Sequence[nn.Module], x: Tensor) -> list[Projection]:
+    """The weights of all the MLP's projections if each is nothing but matmuls, or else of none."""
+    found = [projection for module in modules if (projection := lora.projection_of(module, x))]
+    return found if len(found) == len(modules) and len({y.weight.shape for y in found[:-1]}) == 1 else []
 
 
 def _gated(parts: Sequence[Tensor], form: Form) -> Tensor:

@@ -1,10 +1,11 @@
-"""A gated MLP of plain linear layers as one autograd function, which owns its activations and reuses them.
+"""A gated MLP of plain or LoRA layers as one autograd function, which owns its activations and reuses them.
 
 It keeps `gate` and `up`, and not their product. In backward, one kernel overwrites them with their gradients,
 and the product's gradient with the product. So three such tensors live at once, where autograd holds five.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash.integrations.hf.patches.fused import conditions
+from ringflash.integrations.hf.patches.fused.projection import Projection
 from ringflash.ops.memory.deferred import placeholder, with_values
 
 
@@ -24,50 +26,56 @@ class Form(NamedTuple):
         return (parts if len(parts) == 2 else parts[0].chunk(2, -1))[:: -1 if self.up_is_first else 1]
 
 
-def gated_mlp(x: Tensor, weights: Sequence[Tensor], form: Form) -> Tensor:
-    """`weights` are those of the form's projections, in the dtype of `x`."""
-    *ups, down = weights
+def gated_mlp(x: Tensor, projections: Sequence[Projection], form: Form) -> Tensor:
+    """`projections` are those of the form, in the dtype of `x`."""
+    *ups, down = projections
     with torch.no_grad():
-        parts = [x @ up.T for up in ups]
-    anchor = _Backward.apply(form, parts, x, down, *ups)
-    return with_values(
-        anchor, lambda: conditions.kernels().gated(*form.gate_and_up(parts), form.gelu) @ down.T
-    )
+        parts = [up.forward(_rows(x)) for up in ups]
+    anchor = _Backward.apply(form, parts, x, *chain(*projections))
+
+    def compute() -> Tensor:
+        product = conditions.kernels().gated(*form.gate_and_up(parts), form.gelu)
+        return down.forward(product).view(anchor.shape)
+
+    return with_values(anchor, compute)
 
 
 class _Backward(torch.autograd.Function):
+    """`weights` are the projections' fields, one projection after the other."""
+
     @staticmethod
-    def forward(ctx: Any, form: Form, parts: list[Tensor], x: Tensor, down: Tensor, *ups: Tensor) -> Tensor:
-        ctx.save_for_backward(x, down, *ups, *parts)
+    def forward(ctx: Any, form: Form, parts: list[Tensor], x: Tensor, *weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, *weights, *parts)
         ctx.form, ctx.is_overwritten = form, False
-        return placeholder(x, (*x.shape[:-1], len(down)), x.dtype)
+        return placeholder(x, (*x.shape[:-1], len(_by_projection(weights)[-1][0])), x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, *others = ctx.saved_tensors
-        needs_x, needs_down, *needs_ups = ctx.needs_input_grad[2:]
-        rows, dout, ups = _rows(x), _rows(dout), others[: len(needs_ups)]
+        x, *saved = ctx.saved_tensors
+        *ups_need, down_needs = _by_projection(ctx.needs_input_grad[3:])
+        *ups, down = map(Projection._make, _by_projection(saved[: -len(ups_need)]))
+        rows, dout, parts = _rows(x), _rows(dout), saved[-len(ups) :]
         with torch.autocast(x.device.type, enabled=False):
             if ctx.is_overwritten:  # by an earlier backward pass that retained the graph
-                parts = [rows @ up.T for up in ups]
-            else:
-                parts = [_rows(part) for part in others[len(ups) :]]
-            ctx.is_overwritten, product = True, dout @ down
+                parts = [up.forward(rows) for up in ups]
+            ctx.is_overwritten, dlow = True, down.low_gradient(dout)
+            product = down.input_gradient(dout, dlow)
             conditions.kernels().gated_backward_(*ctx.form.gate_and_up(parts), product, ctx.form.gelu)
-            ddown = dout.T @ product if needs_down else None
+            ddown = down.weight_gradients(product, dout, dlow, down_needs)
             del product
-            dx = _sum_of_matmuls(parts, ups).view(x.shape) if needs_x else None
-            dups = [part.T @ rows if needed else None for part, needed in zip(parts, needs_ups, strict=True)]
-        return None, None, dx, ddown, *dups
+            dx, dups = None, []
+            for up, dpart, needs in zip(ups, parts, ups_need, strict=True):
+                dlow = up.low_gradient(dpart)
+                dx = up.input_gradient(dpart, dlow, dx) if ctx.needs_input_grad[2] else None
+                dups += up.weight_gradients(rows, dpart, dlow, needs)
+        return None, None, dx if dx is None else dx.view(x.shape), *dups, *ddown
 
 
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _sum_of_matmuls(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
-    total = lefts[0] @ rights[0]
-    for left, right in zip(lefts[1:], rights[1:], strict=True):
-        total.addmm_(left, right)
-    return total
+def _by_projection(fields: Sequence[Any]) -> list[Sequence[Any]]:
+    size = len(Projection._fields)
+    return [fields[start : start + size] for start in range(0, len(fields), size)]

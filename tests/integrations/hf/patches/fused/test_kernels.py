@@ -33,11 +33,6 @@ def calls(monkeypatch):
     return counts
 
 
-@pytest.fixture
-def in_float32(monkeypatch):
-    monkeypatch.setattr(conditions, "has_kernels", lambda *_: True)
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "counts"),
     [

@@ -28,11 +28,6 @@ def counting():
 
 
 @pytest.fixture
-def in_float32(monkeypatch):
-    monkeypatch.setattr(conditions, "has_kernels", lambda *_: True)
-
-
-@pytest.fixture
 def in_place(in_float32):
     with counting() as kernel:
         yield kernel
