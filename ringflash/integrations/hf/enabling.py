@@ -9,7 +9,7 @@ from ringflash.integrations.hf import families, internals, spine
 from ringflash.integrations.hf.generation import cuda_graph, generate
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches import attention, rope, temperature, tiling
-from ringflash.integrations.hf.patches.fused import gates, norms, rotation
+from ringflash.integrations.hf.patches.fused import experts, gates, norms, rotation
 from ringflash.integrations.hf.patches.mixers import Mixers
 from ringflash.integrations.hf.patching import Forward, Patches
 from ringflash.integrations.hf.record import ATTRIBUTE, Options, Record
@@ -111,6 +111,7 @@ def _patch_layers(record: Record) -> None:
 
     # Then the fused kernels. Each replaces only the class's own forward, so it must wrap that directly.
     unfused_norms = norms.install(patches, parts, use_kernel=options.backend != "eager")
+    experts.install(parts, use_kernels=options.backend != "eager")
     if options.backend != "eager":
         gates.install(patches, parts)
         rotation.install(patches, parts)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel, masking_utils
+from transformers.integrations import moe
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import TransformersKwargs
 
@@ -19,6 +20,9 @@ COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model'
 KERNELIZING = ("set_use_kernels", "reset_kernels")  # methods that replace the layers' forwards
 SET_CHECKPOINTING = "_set_gradient_checkpointing"
 APPLY_GATE = "_apply_gate"  # the experts' method between their two matmuls
+GROUPED_EXPERTS = ("auto", "grouped_mm")  # the implementations that train on grouped matmuls
+DEFAULT_EXPERTS = next(name for name in GROUPED_EXPERTS if name in moe.ALL_EXPERTS_FUNCTIONS)
+BATCHED_EXPERTS = moe.batched_mm_experts_forward
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the new name and the old
 
 
@@ -32,6 +36,29 @@ def attention_name(model: PreTrainedModel) -> str:
 
 def attention_is_replaceable(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
+
+
+def register_experts(name: str, function: Callable[..., Tensor]) -> None:
+    moe.ExpertsInterface.register(name, function)
+
+
+def uses_experts_registry(experts: nn.Module) -> bool:
+    variables = inspect.getclosurevars(type(experts).forward).nonlocals
+    return variables.get("experts_interface") is moe.ALL_EXPERTS_FUNCTIONS
+
+
+def experts_name(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
+def set_experts_name(experts: Any, name: str) -> None:
+    experts.config._experts_implementation_internal = name
+
+
+def stock_experts(is_decoding_on_gpu: bool) -> Callable[..., Tensor]:
+    """The implementation that runs by default. Before "auto", `generate` switched to another for decoding."""
+    is_switched = is_decoding_on_gpu and DEFAULT_EXPERTS != "auto"
+    return BATCHED_EXPERTS if is_switched else moe.ALL_EXPERTS_FUNCTIONS[DEFAULT_EXPERTS]
 
 
 def has_hub_kernel(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
-"""An MLP's gate, activation(gate) * up. Backward recomputes the activation, so it is not kept."""
+"""The gate of an MLP or of experts, as `Gating` describes it. Backward recomputes the activation."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,97 +10,179 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringflash.kernels.common.launcher import Launcher
-from ringflash.kernels.tokenwise.rows import as_rows, load_rows
+from ringflash.kernels.gating import Gating
+from ringflash.kernels.tokenwise.rows import load_rows
 
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
 
 
-def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-    """Compute activation(gate) * up. The activation is SiLU, or with `gelu` the tanh form of GELU."""
-    return _Gated.apply(gate, up, gelu)
+class ExpertRows(NamedTuple):
+    """For rows that each belong to an expert: what comes before the gate, and what comes after."""
+
+    weights: Tensor | None = None  # the router's, one for each row. They multiply the result.
+    bias: Tensor | None = None  # (experts, both widths), contiguous. It is added first, and gets no gradient.
+    experts: Tensor | None = None  # each row's, which chooses its bias
 
 
-def gated_backward_(gate: Tensor, up: Tensor, dout: Tensor, gelu: bool) -> None:
-    """Overwrites `gate` and `up` with their gradients, and `dout`, the result's gradient, with the result.
+_DENSE = ExpertRows()
 
-    All are (rows, width). The rows of `gate` and `up` are contiguous, and so is all of `dout`.
+
+def gated(parts: Sequence[Tensor], gating: Gating, rows: ExpertRows = _DENSE) -> Tensor:
+    """Compute `gating.formula(parts)`. Two parts have the same shape."""
+    return _Gated.apply(gating, *rows, *(part.contiguous() for part in parts))
+
+
+def gated_backward_(parts: Sequence[Tensor], gating: Gating, dout: Tensor) -> None:
+    """Overwrite `parts` with their gradients, and `dout`, the result's gradient, with the result.
+
+    All must be contiguous.
     """
-    _run(gate, up, dout, None, None, gelu, in_place=True)
+    _run(parts, gating, _DENSE, dout, parts, in_place=True)
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.gelu, out = gelu, gate.new_empty(gate.shape)
-        _run(gate, up, out, None, None, gelu)
+    def forward(ctx: Any, gating: Gating, *tensors: Any) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        rows, parts = ExpertRows(*tensors[:3]), tensors[3:]
+        ctx.gating, out = gating, parts[0].new_empty(gating.gate_and_up(parts)[0].shape)
+        _run(parts, gating, rows, out)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
-        gate, up = ctx.saved_tensors
-        dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        _run(gate, up, dout.contiguous(), dgate, dup, ctx.gelu)
-        return dgate, dup, None
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        weights, bias, experts, *parts = ctx.saved_tensors
+        dparts, shares = [torch.empty_like(part) for part in parts], None
+        if ctx.needs_input_grad[1]:  # Each tile of columns has its own share, so no run differs from another.
+            shares = dout.new_empty(
+                len(weights), triton.cdiv(dout.shape[-1], _COLUMNS.value), dtype=torch.float32
+            )
+        _run(parts, ctx.gating, ExpertRows(weights, bias, experts), dout.contiguous(), dparts, shares)
+        return None, None if shares is None else shares.sum(1), None, None, *dparts
 
 
 def _run(
-    gate: Tensor,
-    up: Tensor,
+    parts: Sequence[Tensor],
+    gating: Gating,
+    rows: ExpertRows,
     out: Tensor,
-    dgate: Tensor | None,
-    dup: Tensor | None,
-    gelu: bool,
+    dparts: Sequence[Tensor] | None = None,
+    shares: Tensor | None = None,
     in_place: bool = False,
 ) -> None:
-    gate, up = as_rows(gate), as_rows(up)
-    count, width = gate.shape
-    programs = -(-count // _ROWS.value) * -(-width // _COLUMNS.value)
-    with torch.cuda.device_of(gate):
+    def pair(tensors: Sequence[Tensor] | None) -> Sequence[Tensor | None]:
+        return (None, None) if tensors is None else gating.gate_and_up(tensors)
+
+    count, width = out.shape[:-1].numel(), out.shape[-1]
+    with torch.cuda.device_of(out):
         _launch(
-            programs, gate, gate.stride(0), up, up.stride(0), out, dgate, dup, count, width, gelu, in_place
+            triton.cdiv(count, _ROWS.value) * triton.cdiv(width, _COLUMNS.value),
+            *pair(parts),
+            *pair(dparts),
+            *pair(None if rows.bias is None else [rows.bias]),
+            out,
+            rows.experts,
+            rows.weights,
+            shares,
+            count,
+            width,
+            parts[0].shape[-1],
+            gating.order == "interleaved",
+            gating.gelu,
+            gating.limit,
+            gating.slope,
+            gating.shift,
+            in_place,
         )
 
 
 @triton.jit(do_not_specialize=["count"])
 def gate_kernel(
     Gate: tl.tensor,
-    gate_stride: tl.tensor,
     Up: tl.tensor,
-    up_stride: tl.tensor,
-    Out: tl.tensor,
     DGate: tl.tensor,
     DUp: tl.tensor,
+    GateBias: tl.tensor,
+    UpBias: tl.tensor,
+    Out: tl.tensor,
+    Experts: tl.tensor,
+    Weights: tl.tensor,
+    Shares: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
+    stride: tl.tensor,
+    INTERLEAVED: tl.constexpr,
     GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
     IN_PLACE: tl.constexpr,
 ) -> None:
-    """In backward, `Out` holds the result's gradient."""
+    """In backward, `Out` holds the result's gradient. `stride` is that of the first six tensors' rows."""
     tiles = tl.cdiv(width, _COLUMNS)
+    tile = tl.program_id(0) % tiles
     rows = (tl.program_id(0) // tiles).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
-    columns = tl.program_id(0) % tiles * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
-    exists, at = (rows < count) & (columns < width), rows * width + columns
-    x = load_rows(Gate, gate_stride, rows, columns, exists)
-    up = load_rows(Up, up_stride, rows, columns, exists)
+    columns = tile * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+    exists = (rows < count) & (columns < width)
+    inputs, is_input = columns, exists
+    if INTERLEAVED:
+        inputs = 2 * tile * _COLUMNS + tl.arange(0, 2 * _COLUMNS)[None, :]
+        is_input = (rows < count) & (inputs < 2 * width)
+
+    x, up = _load_pair(Gate, Up, stride, rows, inputs, is_input, INTERLEAVED)
+    if GateBias is not None:
+        experts = tl.load(Experts + rows, rows < count, 0)
+        x_bias, up_bias = _load_pair(GateBias, UpBias, stride, experts, inputs, is_input, INTERLEAVED)
+        x, up = x + x_bias, up + up_bias
+    if LIMIT is not None:
+        x_is_clamped, up_is_clamped = x > LIMIT, tl.abs(up) > LIMIT
+        x, up = tl.where(x_is_clamped, LIMIT, x), tl.where(up_is_clamped, tl.where(up > 0, LIMIT, -LIMIT), up)
+    up += SHIFT
     # Both activations are x * sigmoid(z).
-    z, slope = x, 1.0
+    z, slope = SLOPE * x, SLOPE
     if GELU:
         z, slope = 1.5957691216 * x * (1 + 0.044715 * x * x), 1.5957691216 * (1 + 3 * 0.044715 * x * x)
     share = tl.sigmoid(z)
-    if IN_PLACE or DGate is not None:
+    out, weight = x * share * up, 1.0
+    if Weights is not None:
+        weight = tl.load(Weights + rows, rows < count, 0.0).to(tl.float32)
+
+    if DGate is not None:
         dout = load_rows(Out, width, rows, columns, exists)
+        if Shares is not None:
+            tl.store(Shares + rows * tiles + tile, tl.sum(dout * out, 1)[:, None], rows < count)
+        dout *= weight
         dgate, dup = dout * up * share * (1 + x * (1 - share) * slope), dout * x * share
+        if LIMIT is not None:
+            dgate, dup = tl.where(x_is_clamped, 0.0, dgate), tl.where(up_is_clamped, 0.0, dup)
         if IN_PLACE:
             tl.debug_barrier()  # One thread may store what another has loaded.
-            tl.store(Gate + rows * gate_stride + columns, dgate, exists)
-            tl.store(Up + rows * up_stride + columns, dup, exists)
+        if INTERLEAVED:
+            tl.store(DGate + rows * stride + inputs, tl.interleave(dgate, dup), is_input)
         else:
-            tl.store(DGate + at, dgate, exists)
-            tl.store(DUp + at, dup, exists)
-    if DGate is None:
-        tl.store(Out + at, x * share * up, exists)
+            tl.store(DGate + rows * stride + inputs, dgate, is_input)
+            tl.store(DUp + rows * stride + inputs, dup, is_input)
+    if IN_PLACE or DGate is None:
+        tl.store(Out + rows * width + columns, out * weight, exists)
+
+
+@triton.jit
+def _load_pair(
+    Gate: tl.tensor,
+    Up: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    exists: tl.tensor,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    gate = load_rows(Gate, stride, rows, columns, exists)
+    if INTERLEAVED:
+        gate, up = tl.split(tl.reshape(gate, [_ROWS, _COLUMNS, 2]))
+    else:
+        up = load_rows(Up, stride, rows, columns, exists)
+    return gate, up
 
 
 _launch = Launcher(gate_kernel, num_warps=4, enable_fp_fusion=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils.module_tracker import ModuleTracker
 
 from ringflash.kernels.choice import refusal
@@ -69,7 +70,7 @@ def tried(trial: Callable[..., Verdict], *arguments: Any) -> Verdict | None:
 
 def stand_in(module: nn.Module, **attributes: Any) -> Any:
     """A copy of the module for a trial, with `attributes` in place of its weights and its children."""
-    other = object.__new__(type(module))
+    other = object.__new__(type_before_parametrizations(module))  # PEFT adapts experts in that way.
     vars(other).update(vars(module), _parameters={}, _buffers={}, _modules={}, training=True, **attributes)
     return other
 
@@ -78,6 +79,11 @@ def numbers(*shape: int, seed: int = 0) -> Tensor:
     """Random numbers of both signs, from 1e-2 to 1e4 in size, so that a clamp shows."""
     uniform = torch.rand(2, *shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return (uniform[0] - 0.5).sign() * 10 ** (6 * uniform[1].double() - 2)
+
+
+def settings_of(module: nn.Module) -> list[float]:
+    """The module's positive numbers. A trial looks among them for a limit or a size, whatever its name."""
+    return sorted({x for x in vars(module).values() if type(x) in (int, float) and x > 0})
 
 
 def agree(got: Any, want: Tensor, tolerance: float) -> bool:

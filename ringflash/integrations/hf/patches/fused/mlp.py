@@ -6,7 +6,7 @@ and the product's gradient with the product. So three such tensors live at once,
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,27 +14,19 @@ from torch.autograd.function import once_differentiable
 
 from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.integrations.hf.patches.fused.projection import Projection
+from ringflash.kernels.gating import Gating
 from ringflash.ops.memory.deferred import placeholder, with_values
 
 
-class Form(NamedTuple):
-    gelu: bool
-    up_is_first: bool
-    projections: tuple[str, ...] = ()  # in the order of their calls. One may make both `gate` and `up`.
-
-    def gate_and_up(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        return (parts if len(parts) == 2 else parts[0].chunk(2, -1))[:: -1 if self.up_is_first else 1]
-
-
-def gated_mlp(x: Tensor, projections: Sequence[Projection], form: Form) -> Tensor:
-    """`projections` are those of the form, in the dtype of `x`."""
+def gated_mlp(x: Tensor, projections: Sequence[Projection], gating: Gating) -> Tensor:
+    """`projections` are in the order of their calls, in the dtype of `x`. One may make `gate` and `up`."""
     *ups, down = projections
     with torch.no_grad():
         parts = [up.forward(_rows(x)) for up in ups]
-    anchor = _Backward.apply(form, parts, x, *chain(*projections))
+    anchor = _Backward.apply(gating, parts, x, *chain(*projections))
 
     def compute() -> Tensor:
-        product = conditions.kernels().gated(*form.gate_and_up(parts), form.gelu)
+        product = conditions.kernels().gated(parts, gating)
         return down.forward(product).view(anchor.shape)
 
     return with_values(anchor, compute)
@@ -44,9 +36,9 @@ class _Backward(torch.autograd.Function):
     """`weights` are the projections' fields, one projection after the other."""
 
     @staticmethod
-    def forward(ctx: Any, form: Form, parts: list[Tensor], x: Tensor, *weights: Tensor | None) -> Tensor:
+    def forward(ctx: Any, gating: Gating, parts: list[Tensor], x: Tensor, *weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, *weights, *parts)
-        ctx.form, ctx.is_overwritten = form, False
+        ctx.gating, ctx.is_overwritten = gating, False
         return placeholder(x, (*x.shape[:-1], len(_by_projection(weights)[-1][0])), x.dtype)
 
     @staticmethod
@@ -61,7 +53,7 @@ class _Backward(torch.autograd.Function):
                 parts = [up.forward(rows) for up in ups]
             ctx.is_overwritten, dlow = True, down.low_gradient(dout)
             product = down.input_gradient(dout, dlow)
-            conditions.kernels().gated_backward_(*ctx.form.gate_and_up(parts), product, ctx.form.gelu)
+            conditions.kernels().gated_backward_(parts, ctx.gating, product)
             ddown = down.weight_gradients(product, dout, dlow, down_needs)
             del product
             dx, dups = None, []

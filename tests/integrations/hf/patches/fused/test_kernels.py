@@ -40,8 +40,8 @@ def calls(monkeypatch):
         ("gemma3_text", {}, (2, 13, 4)),  # GELU, and norms with an offset
         ("phi3", {"partial_rotary_factor": 0.5}, (2, 5, 4)),  # one projection for gate and up
         ("qwen3_5_text", {}, (2, 7, 2)),
-        ("mixtral", {"experts_implementation": "batched_mm"}, (2, 5, 4)),
-        ("gpt_oss", {"experts_implementation": "batched_mm"}, (0, 5, 4)),  # a clamped gate, and half tables
+        ("mixtral", {"experts_implementation": "grouped_mm"}, (2, 5, 4)),
+        ("gpt_oss", {"experts_implementation": "grouped_mm"}, (2, 5, 4)),  # a clamped gate, and half tables
         ("cohere2", {}, (2, 0, 0)),  # neighbours are rotated together
         ("llama", {"hidden_act": "gelu"}, (0, 5, 4)),  # with the error function
     ],
