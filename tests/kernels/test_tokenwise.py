@@ -5,7 +5,9 @@ import torch
 from torch.nn.functional import gelu, rms_norm, silu
 
 from ringflash.kernels import tokenwise
-from ringflash.kernels.gating import Gating
+from ringflash.kernels.gating import GatedNorm, Gating
+from ringflash.kernels.recurrent import choice
+from ringflash.kernels.rotation import Rotation
 from tests.reference import DEVICE, HALF
 
 pytestmark = pytest.mark.gpu_gate
@@ -88,18 +90,33 @@ def test_the_norm(shape, offset):
     assert_rounded_once(lambda *args: tokenwise.rms_norm(*args, 0.1, offset), formula, x, random(shape[-1]))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dim", "half", "second", "rows"), [(64, 32, 32, 1), (80, 12, 12, 2), (24, 12, 0, 2)]
+    ("width", "form"),
+    [(128, GatedNorm(128)), (128, GatedNorm(128, sigmoid=True)), (768, GatedNorm(384, gate_is_first=True))],
 )
-def test_the_rotation(dim, half, second, rows):
-    cos, sin = random(2, rows, 19, half + second)
+def test_flas_gated_norm(width, form):
+    x, gate = random(2, 3, 101, width)
+    kernel = choice.gated_norm_kernel(x, form)
+    assert_rounded_once(
+        lambda *args: kernel(*args, 0.1, form), lambda *args: form.formula(*args, 0.1), x, gate, random(width)
+    )
 
-    def formula(x):
-        a, b, rest = x.split([half, half, dim - 2 * half], 3)
-        c, s = cos[:, :, None].double(), sin[:, :, None].double()
-        return torch.cat(
-            [a * c[..., :half] - b * s[..., :half], b * c[..., -half:] + a * s[..., -half:], rest], 3
-        )
 
-    x = random(2, 3, 19, dim).transpose(1, 2)
-    assert_rounded_once(lambda x: tokenwise.rotated(x, cos, sin, half, second, HALF), formula, x)
+@pytest.mark.parametrize(
+    ("dim", "rotation", "rows"),
+    [
+        (64, Rotation(32, 32), 1),
+        (80, Rotation(12, 12), 2),
+        (24, Rotation(12, 0), 2),
+        (64, Rotation(32, 0, reads_neighbours=True), 1),
+        (40, Rotation(12, 0, reads_neighbours=True, writes_neighbours=True), 2),
+    ],
+)
+def test_the_rotation(dim, rotation, rows):
+    cos, sin = random(2, rows, 19, rotation.half + rotation.second)
+    assert_rounded_once(
+        lambda x: tokenwise.rotated(x, cos, sin, rotation, HALF),
+        lambda x: rotation.formula(x, cos.double(), sin.double()),
+        random(2, 3, 19, dim).transpose(1, 2),
+    )

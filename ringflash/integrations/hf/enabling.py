@@ -9,7 +9,7 @@ from ringflash.integrations.hf import families, internals, spine
 from ringflash.integrations.hf.generation import cuda_graph, generate
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches import attention, rope, temperature, tiling
-from ringflash.integrations.hf.patches.fused import experts, gates, norms, rotation
+from ringflash.integrations.hf.patches.fused import experts, gated_norms, gates, latent, norms, rotation
 from ringflash.integrations.hf.patches.mixers import Mixers
 from ringflash.integrations.hf.patching import Forward, Patches
 from ringflash.integrations.hf.record import ATTRIBUTE, Options, Record
@@ -114,6 +114,8 @@ def _patch_layers(record: Record) -> None:
     experts.install(parts, use_kernels=options.backend != "eager")
     if options.backend != "eager":
         gates.install(patches, parts)
+        gated_norms.install(patches, parts)
+        latent.install(patches, parts)
         rotation.install(patches, parts)
 
     # Tiles come last, so that the fused kernels run on each tile. Experts get theirs at each call.

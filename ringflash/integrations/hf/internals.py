@@ -20,6 +20,7 @@ COMMON_KEYWORDS = tuple(TransformersKwargs.__annotations__)  # what every model'
 KERNELIZING = ("set_use_kernels", "reset_kernels")  # methods that replace the layers' forwards
 SET_CHECKPOINTING = "_set_gradient_checkpointing"
 APPLY_GATE = "_apply_gate"  # the experts' method between their two matmuls
+EXPAND_LATENTS = "expand_kv"  # latent attention's method that makes its keys and values
 GROUPED_EXPERTS = ("auto", "grouped_mm")  # the implementations that train on grouped matmuls
 DEFAULT_EXPERTS = next(name for name in GROUPED_EXPERTS if name in moe.ALL_EXPERTS_FUNCTIONS)
 BATCHED_EXPERTS = moe.batched_mm_experts_forward

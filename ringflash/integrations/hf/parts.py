@@ -45,6 +45,7 @@ class ModelParts:
         self.indexers = [x for x in inside if "Indexer" in type(x).__name__]
         self.rotaries = [x for x in inside if type(x).__name__.endswith("RotaryEmbedding")]
         self.norms = [x for x in inside if type(x).__name__.endswith("RMSNorm")]
+        self.gated_norms = [x for x in inside if type(x).__name__.endswith("RMSNormGated")]
         feed_forwards = [x for layer in self.layers for x in _feed_forwards(layer)]
         self.mlps = [x for x in feed_forwards if not _has_experts(x)]
         self.moe_blocks: list[Any] = [x for x in feed_forwards if _has_experts(x)]

@@ -3,11 +3,13 @@
 import functools
 import importlib
 import inspect
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from ringflash.kernels.choice import checked_backend, warn_once
+from ringflash.kernels.gating import GatedNorm
 from ringflash.kernels.recurrent import eager
 from ringflash.kernels.recurrent.contract import RecurrentBackend
 
@@ -27,6 +29,12 @@ def choose_backend(x: Tensor, name: str | None, key_dim: int | None = None) -> R
         raise ValueError(f"The fla back end cannot run this call: {reason}.")
     warn_once(f"Recurrent layers run in plain PyTorch, which is much slower than fla's kernels: {reason}.")
     return eager
+
+
+def gated_norm_kernel(x: Tensor, form: GatedNorm) -> Callable[..., Tensor] | None:
+    """fla's `gated_norm`, if it is installed and takes `x`."""
+    fla: Any = _load_fla() if x.is_cuda and x.numel() else "it needs tokens on a GPU"
+    return None if isinstance(fla, str) or not fla.takes_gated_norm(x, form) else fla.gated_norm
 
 
 @functools.cache

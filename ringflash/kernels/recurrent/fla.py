@@ -2,6 +2,8 @@
 
 import torch
 from fla.modules.causal_conv1d import causal_conv1d
+from fla.modules.norm.fused_norm_gate import rms_norm_gated
+from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.gla import chunk_gla
 from fla.ops.kda import chunk_kda
@@ -9,10 +11,12 @@ from fla.ops.simple_gla import chunk_simple_gla
 from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
 from torch import Tensor
 
+from ringflash.kernels.gating import GatedNorm
 from ringflash.kernels.recurrent import eager
 from ringflash.kernels.recurrent.contract import Offsets, ScanInputs
 
 _LARGEST_KEY_DIM = 256
+_LARGEST_GROUP_BYTES = 65536
 
 
 def scan_refusal(v: Tensor, key_dim: int) -> str | None:
@@ -52,3 +56,18 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, silu
     if dilation > 1:  # fla has no dilation, but a wider kernel with zeros between its taps is the same.
         weight = torch.nn.functional.pad(weight[..., None], (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]
     return causal_conv1d(x, weight, bias, activation="silu" if silu else None)[0]
+
+
+def takes_gated_norm(x: Tensor, form: GatedNorm) -> bool:
+    return form.group * x.itemsize <= _LARGEST_GROUP_BYTES and (_is_by_row(x, form) or not form.sigmoid)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, form: GatedNorm) -> Tensor:
+    if _is_by_row(x, form):
+        return rms_norm_gated(x, gate, weight, None, "sigmoid" if form.sigmoid else "swish", eps=epsilon)
+    return rmsnorm_fn(x, weight, None, gate, epsilon, form.group, norm_before_gate=not form.gate_is_first)
+
+
+def _is_by_row(x: Tensor, form: GatedNorm) -> bool:
+    """Whether it suits fla's kernel for short rows, such as one head's, which takes many rows at once."""
+    return form.group == x.shape[-1] and not form.gate_is_first

@@ -1,4 +1,4 @@
-"""RoPE that pairs dimension i with i + half. The dimensions from 2 * half on stay as they are."""
+"""RoPE, as `Rotation` describes it."""
 
 from typing import Any
 
@@ -10,37 +10,36 @@ from torch.autograd.function import once_differentiable
 
 from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import tile_width
+from ringflash.kernels.rotation import Rotation
 
 _TILE = 2048
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, half: int, second: int, dtype: torch.dtype) -> Tensor:
-    """Apply RoPE. `x` is (batch, tokens, heads, dim), and the tables are (batch or 1, tokens, columns).
-
-    The second halves of the pairs read the tables from column `second` on.
-    """
-    return _Rotation.apply(x, cos.contiguous(), sin.contiguous(), half, second, dtype)
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: torch.dtype) -> Tensor:
+    """Compute `rotation.formula(x, cos, sin)`, in `dtype`."""
+    return _Rotated.apply(x, cos.contiguous(), sin.contiguous(), rotation, dtype)
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotated(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, half: int, second: int, dtype: torch.dtype
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: torch.dtype
     ) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.constants = half, second, x.dtype
-        return _run(x, cos, sin, half, second, dtype, backward=False)
+        ctx.rotation, ctx.dtype = rotation, x.dtype
+        return _run(x, cos, sin, rotation, dtype, backward=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (cos, sin), (half, second, dtype) = ctx.saved_tensors, ctx.constants
-        return _run(dout, cos, sin, half, second, dtype, backward=True), *[None] * 5
+        cos, sin = ctx.saved_tensors
+        return _run(dout, cos, sin, ctx.rotation, ctx.dtype, backward=True), *[None] * 4
 
 
 def _run(
-    x: Tensor, cos: Tensor, sin: Tensor, half: int, second: int, dtype: torch.dtype, backward: bool
+    x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, dtype: torch.dtype, backward: bool
 ) -> Tensor:
+    half, second, *neighbours = rotation
     x, out = x if x.stride(3) == 1 else x.contiguous(), x.new_empty(x.shape, dtype=dtype)
     batch, tokens, heads, dim = x.shape
     count, rows = batch * tokens * heads, max(_TILE // tile_width(dim), 1)
@@ -58,6 +57,7 @@ def _run(
             heads,
             len(cos),
             *sizes,
+            *neighbours[:: -1 if backward else 1],
             backward,
         )
     return out
@@ -83,6 +83,8 @@ def rope_kernel(
     ROWS: tl.constexpr,
     HALF_TILE: tl.constexpr,
     REST_TILE: tl.constexpr,
+    READS_NEIGHBOURS: tl.constexpr,
+    WRITES_NEIGHBOURS: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
     """A row is one head of one token."""
@@ -97,13 +99,22 @@ def rope_kernel(
     columns = tl.arange(0, HALF_TILE)[None, :]
     exists = (rows < count) & (columns < HALF)
     at = (tl.minimum(batch, table_rows - 1) * tokens + token).to(tl.int64) * TABLE_COLUMNS + columns
-    a, b = _pair(X + columns, HALF, exists)
+    both = tl.arange(0, 2 * HALF_TILE)[None, :]
+    is_rotated = (rows < count) & (both < 2 * HALF)
+    if READS_NEIGHBOURS:
+        a, b = tl.split(tl.reshape(tl.load(X + both, is_rotated).to(tl.float32), [ROWS, HALF_TILE, 2]))
+    else:
+        a, b = _pair(X + columns, HALF, exists)
     cos_a, cos_b = _pair(Cos + at, SECOND, exists)
     sin_a, sin_b = _pair(Sin + at, SECOND, exists)
     if BACKWARD:
         sin_a, sin_b = -sin_b, -sin_a
-    tl.store(Out + columns, a * cos_a - b * sin_a, exists)
-    tl.store(Out + HALF + columns, b * cos_b + a * sin_b, exists)
+    a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    if WRITES_NEIGHBOURS:
+        tl.store(Out + both, tl.interleave(a, b), is_rotated)
+    else:
+        tl.store(Out + columns, a, exists)
+        tl.store(Out + HALF + columns, b, exists)
     if DIM > 2 * HALF:
         rest = 2 * HALF + tl.arange(0, REST_TILE)[None, :]
         remains = (rows < count) & (rest < DIM)

@@ -13,32 +13,33 @@ from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.integrations.hf.patching import Patches, is_class_method
 
+EPSILON = 0.5  # in a trial
 _EPSILONS = ("variance_epsilon", "eps")
 
 
 def install(patches: Patches, parts: ModelParts, use_kernel: bool) -> list[nn.Module]:
     """Patch the norms of the usual forms, and return the others."""
-    forms = {norm: _form_of(norm) for norm in parts.norms}
+    forms = {norm: conditions.tried(_try, norm) for norm in parts.norms}
     for norm, form in forms.items():
         if form is not None:
             patches.add(norm, "forward", partial(_forward, *form, use_kernel))
     return [norm for norm, form in forms.items() if form is None]
 
 
-def _form_of(norm: nn.Module) -> tuple[str, int] | None:
-    """Try the norm out. If it is of a usual form, return the name of its epsilon and its weight's offset."""
-    name, weight = next((x for x in _EPSILONS if hasattr(norm, x)), None), getattr(norm, "weight", None)
-    shape = () if weight is None else whole_shape(weight)
-    if name is None or len(shape) != 1:
-        return None
-    x, weight = conditions.numbers(2, 3, *shape), conditions.numbers(*shape, seed=1)
+def on_numbers(norm: Any, *gate: Tensor) -> tuple[str, Tensor, Tensor, Tensor]:
+    """Run a stand-in. Return the name of its epsilon, which was `EPSILON`, its input, weight and result."""
+    name, (width,) = next(x for x in _EPSILONS if hasattr(norm, x)), whole_shape(norm.weight)
+    x, weight = conditions.numbers(2, 3, width), conditions.numbers(width, seed=1)
     x[0] /= 1e4  # so that the epsilon shows
-    try:
-        got = type(norm).forward(conditions.stand_in(norm, weight=weight, **{name: 0.5}), x)
-    except Exception:  # It needs more than a weight and an epsilon.
-        return None
+    small = conditions.stand_in(norm, weight=weight, **{name: EPSILON})
+    return name, x, weight, type(norm).forward(small, *(y.clone() for y in (x, *gate)))
+
+
+def _try(norm: nn.Module) -> tuple[str, int] | None:
+    """If the norm is of a usual form, return the name of its epsilon and its weight's offset."""
+    name, x, weight, got = on_numbers(norm)
     for offset in (0, 1):
-        if conditions.agree(got, rms_norm(x, shape, weight + offset, 0.5), 1e-4):
+        if conditions.agree(got, rms_norm(x, weight.shape, weight + offset, EPSILON), 1e-4):
             return name, offset
     return None
 

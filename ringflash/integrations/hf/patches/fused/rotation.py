@@ -10,27 +10,27 @@ from torch import Tensor, nn
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.integrations.hf.patching import Forward, Patches, globals_of, redirected
+from ringflash.kernels.rotation import Rotation
 
-_FUNCTION = "apply_rotary_pos_emb"
+_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 
 
 class _Form(NamedTuple):
     token_axis: int
-    half: int  # these two as for `kernels.rotated`
-    second: int
+    rotation: Rotation
     dtypes: tuple[torch.dtype, ...]  # of the results
 
 
 def install(patches: Patches, parts: ModelParts) -> None:
     for module in parts.attentions:
-        if _FUNCTION in globals_of(module):
+        if globals_of(module).keys() & _FUNCTIONS:
             patches.add(module, "forward", _forward)
 
 
 def _forward(module: nn.Module, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     if not conditions.takes(args[0] if args else kwargs.get("hidden_states")):
         return stock(*args, **kwargs)
-    with redirected(module, {_FUNCTION: _rotate}):
+    with redirected(module, dict.fromkeys(_FUNCTIONS, _rotate)):
         return stock(*args, **kwargs)
 
 
@@ -46,7 +46,7 @@ def _rotate(stock: Forward, *args: Any, **options: Any) -> Any:
         return stock(*args, **options)
     results = tuple(
         conditions.kernels()
-        .rotated(x.transpose(1, form.token_axis), cos, sin, form.half, form.second, dtype)
+        .rotated(x.transpose(1, form.token_axis), cos, sin, form.rotation, dtype)
         .transpose(1, form.token_axis)
         for x, dtype in zip(inputs, form.dtypes, strict=True)
     )
@@ -78,21 +78,13 @@ def _form_of(stock: Forward, kinds: tuple[Any, ...], *options: tuple[str, int]) 
         )
         return [x.transpose(1, axis) for x in (results if len(inputs) == 2 else [results])]
 
-    for axis, (half, second) in product(
-        (2, 1), [(columns // 2, columns // 2), (columns // 2, 0), (columns, 0)]
-    ):
+    sizes = [(columns // 2, columns // 2), (columns // 2, 0), (columns, 0)]
+    for axis, neighbours, size in product((2, 1), [(False, False), (True, False), (True, True)], sizes):
+        rotation = Rotation(*size, *neighbours)
         try:
             found = zip(run(axis, [torch.float64] * len(kinds)), inputs, strict=True)
-            if all(conditions.agree(got, _reference(x, cos, sin, half, second), 1e-4) for got, x in found):
-                return _Form(
-                    axis, half, second, tuple(x.dtype for x in run(axis, [kind[2] for kind in kinds]))
-                )
+            if all(conditions.agree(got, rotation.formula(x, cos, sin), 1e-4) for got, x in found):
+                return _Form(axis, rotation, tuple(x.dtype for x in run(axis, [kind[2] for kind in kinds])))
         except Exception:  # The shapes do not fit this form, or the function needs a GPU.
             continue
     return None
-
-
-def _reference(x: Tensor, cos: Tensor, sin: Tensor, half: int, second: int) -> Tensor:
-    a, b, rest = x.split([half, half, x.shape[3] - 2 * half], 3)
-    (cos_a, cos_b), (sin_a, sin_b) = ([y[:, :, None, n : n + half] for n in (0, second)] for y in (cos, sin))
-    return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b, rest], 3)

@@ -4,20 +4,26 @@ The models are float32, so that a wrong form shows. On a CPU the kernels run in 
 """
 
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
 from ringflash.integrations import hf
-from ringflash.integrations.hf.patches.fused import conditions
+from ringflash.integrations.hf.parts import ModelParts
+from ringflash.integrations.hf.patches.fused import conditions, latent
 from ringflash.kernels import tokenwise
+from ringflash.kernels.gating import GatedNorm
+from ringflash.kernels.recurrent import choice
 from ringflash.ops.memory import tiles
-from tests.integrations.hf.models import assert_same, build, documents, on_device
+from tests.integrations.hf.models import HYBRIDS, assert_same, build, documents, on_device
 from tests.integrations.hf.test_enabling import expected, flattened, step
 from tests.reference import DEVICE, HALF
 
 TEXTS = documents(9, 5)
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
+LATENT |= {"num_key_value_heads": 4}
 
 
 @pytest.fixture
@@ -42,7 +48,9 @@ def calls(monkeypatch):
         ("qwen3_5_text", {}, (2, 7, 2)),
         ("mixtral", {"experts_implementation": "grouped_mm"}, (2, 5, 4)),
         ("gpt_oss", {"experts_implementation": "grouped_mm"}, (2, 5, 4)),  # a clamped gate, and half tables
-        ("cohere2", {}, (2, 0, 0)),  # neighbours are rotated together
+        ("glm4", {"head_dim": 8}, (2, 9, 4)),  # Neighbours are rotated together.
+        ("deepseek_v3", LATENT, (2, 9, 4)),  # Neighbours are rotated, and then set apart.
+        ("cohere2", {}, (2, 0, 0)),  # Its tables are interleaved too.
         ("llama", {"hidden_act": "gelu"}, (0, 5, 4)),  # with the error function
     ],
     ids=str,
@@ -54,6 +62,43 @@ def test_the_usual_forms_run_on_kernels_and_equal_stock(calls, in_float32, famil
     calls.clear()
     assert_same(expected(build(family, **changes), TEXTS), want, 1e-5)
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "forms"),
+    [
+        ("qwen3_5_text", {}, [GatedNorm(6)]),
+        ("qwen3_5_text", {"activation": "sigmoid"}, [GatedNorm(6, sigmoid=True)]),
+        ("qwen3_5_text", {"activation": "tanh"}, []),
+        ("falcon_h1", {"norm_before_gate": False}, [GatedNorm(32, gate_is_first=True)] * 2),
+    ],
+    ids=str,
+)
+def test_a_gated_norm_goes_to_the_kernel_of_its_form(in_float32, monkeypatch, family, change, forms):
+    def kernel(x, gate, weight, epsilon, form):
+        found.append(form)
+        return form.formula(x, gate, weight, epsilon)
+
+    monkeypatch.setattr(choice, "gated_norm_kernel", lambda *_: kernel)
+    mamba = HYBRIDS["bamba"] | {"mamba_d_ssm": 64, "mamba_rms_norm": True} if family == "falcon_h1" else {}
+    model, stock, found = build(family, **mamba), build(family, **mamba), []
+    for norm in (*ModelParts(model).gated_norms, *ModelParts(stock).gated_norms):
+        vars(norm).update(change)
+    assert_same(step(hf.enable(model), flattened(TEXTS)), expected(stock, TEXTS))
+    assert found == forms
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_latent_attentions_keys_are_joined_once_unless_it_makes_others(monkeypatch, is_changed):
+    stock = build("deepseek_v3", **LATENT)
+    kind = type(stock.model.layers[0].self_attn)
+    if is_changed:
+        expand = kind.expand_kv
+        monkeypatch.setattr(kind, "expand_kv", lambda self, x, rotated: expand(self, x, 2 * rotated))
+    model = hf.enable(build("deepseek_v3", **LATENT))
+    with patch.object(latent, "_keys_and_values", wraps=latent._keys_and_values) as joining:
+        assert_same(step(model, flattened(TEXTS)), expected(stock, TEXTS))
+    assert joining.called != is_changed
 
 
 def test_they_run_in_tiles_and_in_recomputations(calls, in_float32, monkeypatch):
