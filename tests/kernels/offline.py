@@ -100,6 +100,29 @@ def launch_decoding(case):
     decode(q, Cache(cache, cache, table, scale, scale), torch.ones(2).int(), **options)
 
 
+def launch_tokenwise(case):
+    """Both passes of the forms of the gate, the rotation and the routing, on rows of `case` columns."""
+    from ringflash.kernels import tokenwise
+    from ringflash.kernels.gating import Gating
+    from ringflash.kernels.rotation import Rotation
+
+    x, numbers = torch.zeros(16, int(case), dtype=torch.bfloat16, requires_grad=True), torch.zeros(16).long()
+    rows = tokenwise.ExpertRows(torch.ones(16, requires_grad=True), x.detach(), numbers.int())
+    clamped, table = (
+        Gating("interleaved", limit=7.0, slope=1.702, shift=1.0),
+        torch.zeros(1, 16, 32).bfloat16(),
+    )
+    results = [tokenwise.gated([x], gating, rows) for gating in (Gating(), clamped)]
+    results += [tokenwise.gated([x, x], Gating(gelu=True))]
+    for neighbours in (False, False), (True, False), (True, True):
+        results.append(
+            tokenwise.rotated(x.view(1, 16, -1, 64), table, table, Rotation(32, 0, *neighbours), x.dtype)
+        )
+    sum(y.sum() for y in results).backward()
+    tokenwise.gated_backward_([x, x], Gating(), x)
+    tokenwise.from_experts(tokenwise.to_experts(x[:2], numbers.view(2, 8)), numbers.view(2, 8))
+
+
 def disassemble(kernel, flag):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -135,6 +158,8 @@ if __name__ == "__main__":
     for case in cases:
         if name == "decode":
             launch_decoding(case)
+        elif name == "tokenwise":
+            launch_tokenwise(case)
         else:
             launch(importlib.import_module(f"ringflash.kernels.{name}"), case)
         for kernel in kernels:

@@ -46,3 +46,9 @@ def test_portable_and_decoding_fit_each_gpu(gpu):
         "512",
         *["128/fp8"] * (gpu in ("sm_89", "sm_90", "sm_100", "sm_120")),
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_the_tokenwise_kernels_compile_without_spills(gpu):
+    assert not any(kernel.get("spilled") for kernel in assert_fit("tokenwise", gpu, "5760"))

@@ -23,7 +23,7 @@ from tests.integrations import test_engines
 from tests.integrations.hf.models import assert_same, build, documents, gradients, stock_loss
 from tests.integrations.hf.test_enabling import expected, flattened, step, through_a_file
 from tests.ops.memory.peak import Allocations
-from tests.reference import DEVICE, GPU
+from tests.reference import DEVICE, GPU, HALF
 
 TEXTS = documents(9, 5)
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -77,9 +77,9 @@ def test_a_model_gets_stocks_gradients(mixture, family, changes, options, has_ke
 
 def routed(experts, chosen, frozen=(), function=None):
     """The result and all gradients for random tokens, with these choices."""
-    generator = torch.Generator().manual_seed(0)
-    x, dout = torch.randn(2, len(chosen), 32, generator=generator).to(DEVICE)
-    weights = torch.rand(chosen.shape, generator=generator).to(DEVICE)
+    generator, width = torch.Generator().manual_seed(0), experts.config.hidden_size
+    x, dout = torch.randn(2, len(chosen), width, generator=generator).to(HALF).to(experts.down_proj)
+    weights = torch.rand(chosen.shape, generator=generator).to(HALF).to(x)
     inputs = {"x": x, "weights": weights, **dict(experts.named_parameters())}
     inputs = {name: x for name, x in inputs.items() if x.requires_grad_(name not in frozen).requires_grad}
     out = (function or experts)(x, chosen.to(DEVICE), weights)

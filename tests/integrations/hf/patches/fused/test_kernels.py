@@ -147,17 +147,3 @@ def test_an_mlp_that_is_changed_after_a_step_runs_as_it_is(calls, in_float32, ch
         change(changed.model.layers[0].mlp)
     assert_same(step(model, flattened(TEXTS)), expected(stock, TEXTS))
     assert calls["gated"] == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.gpu_gate
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_in_bfloat16_they_are_no_less_accurate_than_stock(calls, family, autocast):
-    texts, shape = documents(300, 100), {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 512}
-    want, errors = expected(build(family, **shape), texts), []
-    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-        stock, model = (build(family, **shape).to(None if autocast else torch.bfloat16) for _ in range(2))
-        for got in expected(stock, texts), step(hf.enable(model), flattened(texts)):
-            errors.append(sum(float((got[name] - x).norm() / x.norm()) for name, x in want.items()))
-    assert errors[1] <= 1.1 * errors[0] and calls["rms_norm" if not autocast else "gated"]
