@@ -1,14 +1,13 @@
 """`ringflash bench memory`: a rank's memory in a step on a whole batch, on a ring and on one rank."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from ringflash.commands.bench import models
+from ringflash.commands.bench.breakdown import profiling
 from ringflash.commands.bench.report import Figure, report
 from ringflash.commands.bench.timing import peak_bytes
 from ringflash.commands.limits import Count
@@ -65,8 +64,7 @@ def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
     """The most that torch's allocator holds during `run`, beyond what it held before."""
     if device.type == "cuda":
         return peak_bytes(run)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profiling(profile_memory=True) as profiler:
         run()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -1,5 +1,6 @@
-"""Llama models with random weights, for the benchmarks of whole models."""
+"""Models with random weights, for the benchmarks of whole models."""
 
+import copy
 import gc
 import math
 import sys
@@ -38,21 +39,70 @@ LLAMA_8B = LLAMA_1B | {
     "num_key_value_heads": 8,
     "tie_word_embeddings": False,
 }
+_QWEN3 = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128}
+# The shapes of published models, as a model type and what differs from Transformers' defaults for it.
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "8b": ("llama", LLAMA_8B),
+    "qwen3-4b": (
+        "qwen3",
+        _QWEN3
+        | {
+            "hidden_size": 2560,
+            "intermediate_size": 9728,
+            "num_hidden_layers": 36,
+            "num_key_value_heads": 8,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3-30b-a3b": ("qwen3_moe", _QWEN3 | {"num_hidden_layers": 48, "norm_topk_prob": True}),
+    "qwen3.5-9b": ("qwen3_5_text", {}),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", {}),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "gemma3-4b": (
+        "gemma3_text",
+        {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34, "sliding_window": 1024},
+    ),
+    "moonlight-16b-a3b": (  # DeepSeek V3's layers, at a width of 2,048
+        "deepseek_v3",
+        {"vocab_size": 163_840, "hidden_size": 2048, "intermediate_size": 11_264, "num_hidden_layers": 27}
+        | {
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "q_lora_rank": None,
+            "first_k_dense_replace": 1,
+        }
+        | {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+        | {"n_shared_experts": 2, "n_group": 1, "topk_group": 1},
+    ),
+}
 
 
 @dataclass(frozen=True)
 class ModelOptions(ReportOptions):
     model: str | None = None
-    """A model's name or folder, of which only the config is read, or `8b` for Llama 3 8B's shape. By default
-    a Llama: of 1B weights for training, and of 7B with one key head for generation."""
+    """A model's name or folder, of which only the config is read, or a built-in shape: `8b` for Llama 3 8B,
+    `qwen3-4b`, `qwen3-30b-a3b`, `qwen3.5-9b`, `qwen3.5-35b-a3b`, `gpt-oss-20b`, `gemma3-4b` or
+    `moonlight-16b-a3b`. By default a Llama: of 1B weights for training, and of 7B with one key head for
+    generation."""
     layers: Count | None = None
     """Use this many layers instead of the model's own."""
 
 
-def random_model(shape: dict[str, Any], name: str | None, layers: int | None, attention: str = "sdpa") -> Any:
+def random_model(
+    shape: dict[str, Any],
+    name: str | None,
+    layers: int | None,
+    attention: str = "sdpa",
+    vocabulary: int | None = None,
+) -> Any:
     """A Llama of this `shape`, or the model that `name` configures. It is bfloat16 on a GPU."""
-    shape = LLAMA_8B if name == "8b" else shape
-    config = transformers.LlamaConfig(**shape) if name in (None, "8b") else load_config(str(name))
+    if name is None or name in SHAPES:
+        family, shape = ("llama", shape) if name is None else SHAPES[name]
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape))
+    else:
+        config = load_config(name)
+    if vocabulary is not None:
+        config.get_text_config().update({"vocab_size": vocabulary, "pad_token_id": None})
     if layers is not None:
         config.num_hidden_layers = layers
         if kinds := getattr(config, "layer_types", None):

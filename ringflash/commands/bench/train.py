@@ -1,4 +1,4 @@
-"""`ringflash bench train`: a training step, beside Liger's kernels and stock Transformers."""
+"""`ringflash bench train`: a training step, beside Liger's kernels, torch.compile and stock Transformers."""
 
 import statistics
 import sys
@@ -16,10 +16,12 @@ from torch.nn.attention import sdpa_kernel
 
 from ringflash.commands.bench import flash_attention, models
 from ringflash.commands.bench.baselines import SDPA_KERNELS
+from ringflash.commands.bench.breakdown import KINDS, Breakdown, breakdown
 from ringflash.commands.bench.report import Figure, report
 from ringflash.commands.bench.timing import default_device
 from ringflash.commands.limits import Count, Natural
 from ringflash.commands.plan.documents import log_normal_documents
+from ringflash.commands.train import lora
 from ringflash.integrations import hf
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.shapes import shape_of
@@ -27,6 +29,8 @@ from ringflash.monitor.flops import peak_flops
 
 _IN_TRANSFORMERS = {"fa3": "flash_attention_3", "fa4": "flash_attention_4", "flex": "flex_attention"}
 _AGREEMENT = 0.02  # of the first step's loss and gradient norm
+_FLOAT8_AGREEMENT = 0.1
+_LIGERS_LAYERS = ("rope", "rms_norm", "swiglu", "geglu")
 
 
 @dataclass(frozen=True)
@@ -37,25 +41,38 @@ class Options(models.ModelOptions):
     """The median lengths of the log-normal documents that they pack. 0 is one document."""
     steps: Count = 3
     """The timed steps. They follow one that is not, unless this is 1."""
-    peers: tuple[Literal["liger", "cudnn", "flash", "none"], ...] = ("liger", "cudnn", "flash")
-    """Liger on the fastest attention that is installed, and the SDPA kernels of stock Transformers."""
+    peers: tuple[Literal["liger", "compiled", "cudnn", "flash", "none"], ...] = ("liger", "cudnn", "flash")
+    """Liger on the fastest attention that is installed; each layer under torch.compile, on that attention and
+    with Liger's loss; and the SDPA kernels of stock Transformers."""
     checkpointing: Literal["all", "auto", "none"] = "all"
     """The layers that are recomputed. With `auto`, the peers recompute all."""
     tiled_mlp: bool = False
     """Compute ringflash's MLPs in tiles."""
     offload: bool = False
     """Keep ringflash's checkpoints in host memory."""
+    vocabulary: Count | None = None
+    """Use this many token ids instead of the model's own, so that the head does not outweigh a few layers."""
+    lora_rank: Count | None = None
+    """Train adapters of this rank on the layers that `ringflash train` would adapt."""
+    lora_dtype: Literal["float32", "model"] = "float32"
+    """The adapters' dtype. PEFT's default is float32."""
+    variants: tuple[Literal["float8", "compiled", "plain"], ...] = ("plain",)
+    """How ringflash's layers run: compiled with torchao's float8 matmuls, compiled, or as they are."""
+    breakdown: bool = False
+    """Profile one more step, and report where the GPU's time goes."""
 
 
 class Entrant(NamedTuple):
     library: str
-    attention: str | None
+    attention: str | None = None
+    variant: str | None = None
 
 
 class Measurement(NamedTuple):
     seconds: float
     flops: float
     first_step: dict[str, float]
+    breakdown: Breakdown | None
 
 
 def main(options: Options) -> None:
@@ -75,22 +92,38 @@ def figures(options: Options) -> Iterator[Figure]:
                 continue
             run, gib = outcome
             first_steps[name] = run.first_step
-            models.check_first_steps(case, first_steps, _AGREEMENT)
+            models.check_first_steps(
+                case, first_steps, _FLOAT8_AGREEMENT if "float8" in options.variants else _AGREEMENT
+            )
             yield Figure(case, name, "tokens/s", tokens / run.seconds)
             if peak := peak_flops(default_device()):
                 yield Figure(case, name, "MFU %", 100 * run.flops / run.seconds / peak)
             if gib:
                 yield Figure(case, name, "peak GiB", gib)
+            if run.breakdown:
+                yield from _shares(case, name, run.breakdown)
+
+
+def _shares(case: str, entrant: str, found: Breakdown) -> Iterator[Figure]:
+    """Each kind's share of the time. The longest parts of the rest are printed too."""
+    total = found.kinds.total()
+    for kind in filter(found.kinds.get, KINDS):
+        yield Figure(case, entrant, f"% of the time in {kind}", 100 * found.kinds[kind] / total)
+    print(f"{case}, {entrant}: the longest of the rest, in a step of {total / 1000:,.0f} ms", file=sys.stderr)
+    for name, microseconds in found.rest.most_common(12):
+        print(f"{microseconds / 1000:8.1f} ms  {name[:98]}", file=sys.stderr)
 
 
 def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
     on_gpu = default_device().type == "cuda"
-    yield Entrant("ringflash", None)
-    if "liger" in options.peers and on_gpu and find_spec("liger_kernel"):
-        fastest = next(filter(flash_attention.installed, flash_attention.MODULES), None)
-        yield Entrant("Liger", fastest or ("flex" if packed else "cudnn"))
-    elif "liger" in options.peers:
-        print("Left out Liger: it needs a GPU, and pip install liger-kernel.", file=sys.stderr)
+    for variant in options.variants:
+        yield Entrant("ringflash", variant=None if variant == "plain" else variant)
+    for peer, library in {"liger": "Liger", "compiled": "compiled"}.items():
+        if peer in options.peers and on_gpu and find_spec("liger_kernel"):
+            fastest = next(filter(flash_attention.installed, flash_attention.MODULES), None)
+            yield Entrant(library, fastest or ("flex" if packed else "cudnn"))
+        elif peer in options.peers:
+            print(f"Left out {library}: it needs a GPU, and pip install liger-kernel.", file=sys.stderr)
     for kernel, runs in {"cudnn": on_gpu, "flash": not (on_gpu and packed)}.items():
         if kernel in options.peers and runs:
             yield Entrant("stock", kernel)
@@ -100,27 +133,52 @@ def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
 
 def _train(options: Options, entrant: Entrant, lengths: tuple[int, ...]) -> Measurement:
     attention = _IN_TRANSFORMERS.get(entrant.attention or "", "sdpa")
-    model = models.random_model(models.LLAMA_1B, options.model, options.layers, attention).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    model = models.random_model(models.LLAMA_1B, options.model, options.layers, attention, options.vocabulary)
     batch = _batch(model, lengths, varlen=entrant.attention in flash_attention.MODULES)
     with ExitStack() as stack:
-        if entrant.library == "ringflash":
-            checkpointing: Any = {"all": True, "auto": "auto", "none": False}[options.checkpointing]
-            hf.enable(
-                model, checkpointing=checkpointing, tiled_mlp=options.tiled_mlp, offload=options.offload
-            )
-        elif options.checkpointing != "none":
-            model.gradient_checkpointing_enable()
-        if entrant.library == "Liger":
-            from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-            stack.enter_context(patch.dict(vars(sys.modules[type(model).__module__])))  # Liger writes there.
-            _apply_liger_kernel_to_instance(model)
-        if entrant.attention in SDPA_KERNELS:
-            stack.enter_context(sdpa_kernel(SDPA_KERNELS[entrant.attention]))
-        steps = [models.step(model, optimizer, batch) for _ in range(options.steps + (options.steps > 1))]
+        _prepare(model, options, entrant, stack)
+        optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-5, fused=True)
+        step = partial(models.step, model.train(), optimizer, batch)
+        steps = [step() for _ in range(options.steps + (options.steps > 1))]
+        shares = breakdown(step) if options.breakdown else None
     seconds = statistics.median(step[0] for step in steps[-options.steps :])
-    return Measurement(seconds, _flops(model, lengths), steps[0][1])
+    return Measurement(seconds, _flops(model, lengths), steps[0][1], shares)
+
+
+def _prepare(model: Any, options: Options, entrant: Entrant, stack: ExitStack) -> None:
+    """Give the model the entrant's kernels. `stack` undoes whatever would reach the next entrant."""
+    if entrant.library == "ringflash":
+        checkpointing: Any = {"all": True, "auto": "auto", "none": False}[options.checkpointing]
+        hf.enable(model, checkpointing=checkpointing, tiled_mlp=options.tiled_mlp, offload=options.offload)
+    elif options.checkpointing != "none":
+        model.gradient_checkpointing_enable()
+    if entrant.library in ("Liger", "compiled"):
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        stack.enter_context(patch.dict(vars(sys.modules[type(model).__module__])))  # Liger writes there.
+        left_out = _LIGERS_LAYERS if entrant.library == "compiled" else ()
+        _apply_liger_kernel_to_instance(model, **dict.fromkeys(left_out, False))
+    if entrant.attention in SDPA_KERNELS:
+        stack.enter_context(sdpa_kernel(SDPA_KERNELS[entrant.attention]))
+    if options.lora_rank:
+        import peft
+
+        config = peft.LoraConfig(r=options.lora_rank, target_modules=lora.layers_to_adapt(model))
+        peft.get_peft_model(model, config, autocast_adapter_dtype=options.lora_dtype == "float32")
+    if entrant.variant or entrant.library == "compiled":
+        stack.callback(torch.compiler.reset)
+        for layer in hf.layers(model):
+            if entrant.variant == "float8":
+                _use_float8(layer)
+            layer.compile()
+
+
+def _use_float8(layer: Any) -> None:
+    if not find_spec("torchao"):
+        raise ValueError("--variants float8 runs on torchao's matmuls. Install it with pip install torchao.")
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(layer, config=Float8LinearConfig(pad_inner_dim=True))
 
 
 def _batch(model: Any, lengths: tuple[int, ...], varlen: bool) -> dict[str, Any]:

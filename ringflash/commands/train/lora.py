@@ -46,7 +46,7 @@ def check_stop_tokens(base: Base, settings: Settings, tokenizer: Tokenizer) -> N
     """
     head = base.model.get_output_embeddings()
     name = next(name for name, x in base.model.named_modules() if x is head)
-    if not tokenizer.stop_tokens() or name in _targets(base.model, settings.lora_targets):
+    if not tokenizer.stop_tokens() or name in layers_to_adapt(base.model, settings.lora_targets):
         return
     rows = base.read(base.names[f"{name}.weight"])
     for token in tokenizer.stop_tokens():
@@ -67,7 +67,7 @@ class Adapter:
         import peft
 
         self._base, empty = base, copy.deepcopy(base.model)
-        self._targets, config = _targets(empty, settings.lora_targets), _config(empty, settings)
+        self._targets, config = layers_to_adapt(empty, settings.lora_targets), _config(empty, settings)
         if loading.model_class(empty.config) is not transformers.AutoModelForCausalLM:
             config.task_type = None  # PEFT then records the class, whose layers' names the adapter uses.
         self._model = peft.get_peft_model(empty, config)
@@ -90,7 +90,7 @@ class Adapter:
 def _config(model: Any, settings: Settings) -> Any:
     import peft
 
-    targets = _targets(model, settings.lora_targets)
+    targets = layers_to_adapt(model, settings.lora_targets)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank or 0,
@@ -100,7 +100,7 @@ def _config(model: Any, settings: Settings) -> Any:
     )
 
 
-def _targets(model: Any, wanted: tuple[str, ...] | None) -> list[str]:
+def layers_to_adapt(model: Any, wanted: tuple[str, ...] | None = None) -> list[str]:
     """The full names of the layers to adapt. A wanted name is the end of one, as in PEFT."""
     parts = ModelParts(model)
     inside = {module for layer in parts.layers or [parts.decoder] for module in layer.modules()}

@@ -8,7 +8,7 @@ import torch
 
 import ringflash
 from ringflash.commands import main as command_line
-from ringflash.commands.bench import baselines, decode, kernels
+from ringflash.commands.bench import baselines, decode, kernels, models
 from ringflash.commands.bench.cases import Case
 from ringflash.commands.data.tokenizer import Tokenizer
 from ringflash.integrations.hf import split
@@ -119,6 +119,38 @@ def test_whole_models_are_timed_beside_stock(tmp_path):
     cache = "dynamic" if GPU else "static"  # With a static one on a GPU, stock compiles for a minute.
     found = figures(tmp_path, "generate", *model, "--cases", "2x40", "--new-tokens", "4", "--cache", cache)
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
+
+
+def test_a_step_with_adapters_shows_where_its_time_goes(tmp_path, monkeypatch):
+    config_of(head_dim=64, initializer_range=0.02).save_pretrained(tmp_path)
+    trained, step = set(), models.step
+
+    def watched(model, *others):
+        trained.update(
+            (name.split(".")[-3], x.dtype) for name, x in model.named_parameters() if x.requires_grad
+        )
+        return step(model, *others)
+
+    monkeypatch.setattr(models, "step", watched)
+    options = ["--tokens", "64", "--vocabulary", "50", "--lora-rank", "8", "--steps", "1", "--peers", "flash"]
+    found = figures(tmp_path, "train", "--model", str(tmp_path), *options, "--breakdown")
+    assert trained == {("lora_A", torch.float32), ("lora_B", torch.float32)}
+    for entrant in "ringflash", "stock, flash":
+        kinds = "matmuls", "attention", "the optimizer", "the rest"
+        assert sum(found["64 tokens", entrant, f"% of the time in {x}"] for x in kinds) == pytest.approx(100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        *[("8b", 8.0), ("qwen3-4b", 4.0), ("qwen3-30b-a3b", 30.5), ("qwen3.5-9b", 9.0)],
+        *[("qwen3.5-35b-a3b", 34.7), ("gpt-oss-20b", 20.9), ("gemma3-4b", 3.9), ("moonlight-16b-a3b", 16.0)],
+    ],
+)
+def test_a_built_in_shape_has_its_models_number_of_weights(monkeypatch, name, billions):
+    monkeypatch.setattr(models, "default_device", lambda: torch.device("meta"))
+    assert round(models.random_model({}, name, None, "eager").num_parameters() / 1e9, 1) == billions
 
 
 def varlen_on_cpu(q, k, v, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
