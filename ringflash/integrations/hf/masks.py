@@ -188,6 +188,8 @@ class LayerMask(ModelMask):
         self.batch, self.rule, self._extent = batch, rule, extent
         # Worked out now: a static cache advances `first_query` in place.
         self._filled = extent.first_query + (extent.queries - extent.first_key)
+        # In training these are too, since that would break a compiled layer's graph.
+        self._spans = self._find_spans() if torch.is_grad_enabled() else None
 
     def bind(self, extent: Extent, rule: MaskRule) -> ModelMask:
         return LayerMask(self.batch, extent, rule)
@@ -197,6 +199,8 @@ class LayerMask(ModelMask):
         if few and self.rule.is_plain and can_decode(q, k, v, options) and self.batch.only_left_padded:
             options |= {"starts": self._starts, "window": self.rule.window}
             return attend_to_cache(q, k, v, self._filled, **options)[0]
+        if self._spans is None:
+            self._spans = self._find_spans()
         filled, spans, order = self._spans
         if filled < k.shape[1]:
             k, v = k[:, :filled], v[:, :filled]
@@ -212,9 +216,8 @@ class LayerMask(ModelMask):
             None if self.batch.starts is None else (self.batch.starts - self._extent.first_key).clamp(min=0)
         )
 
-    @cached_property
     @torch.compiler.disable
-    def _spans(self) -> tuple[int, ringflash.Spans | None, Tensor | None]:
+    def _find_spans(self) -> tuple[int, ringflash.Spans | None, Tensor | None]:
         """The number of keys, the spans (None if plainly causal), and the order to put the keys in."""
         keys, queries = int(self._filled), self._extent.queries
         real = self._real_keys(keys)

@@ -1,8 +1,8 @@
 """The ways in which the adapter steers stock code, and when each is allowed. The first is the best.
 
 1. One of Transformers' registries, wherever there is one, as for attention and its mask.
-2. `Patches.add` wraps a method of one module until the next `enable`. Hooks, weights and the signature stay
-   as they are, so engines and trainers notice nothing.
+2. `Patches.add` wraps a method of one module until the next `enable`. Hooks, weights and a model's
+   signature stay as they are, so engines and trainers notice nothing.
 3. A torch hook that is removed after one call, to change what goes into or comes out of a module.
 4. `replaced_method`, `replaced_call` and `run_until` run a part of a `forward` that does several things.
    They last for one call.
@@ -24,6 +24,7 @@ from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import internals
 
@@ -33,6 +34,16 @@ Arguments = dict[str, Any]  # a stock function's arguments, by name
 
 class _Wrapper(partial):
     """Unlike a closure, a partial follows its module through `copy.deepcopy` and pickling."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """torch.compile would compile each layer anew for its partials, but tells methods apart by code."""
+        return self(*args, **kwargs)
+
+
+def _unbound(function: Any) -> Any:
+    """The wrapper whose `forward` this is, or else the function itself."""
+    is_ours = isinstance(function, MethodType) and function.__func__ is _Wrapper.forward
+    return function.__self__ if is_ours else function
 
 
 class _Patch(NamedTuple):
@@ -54,7 +65,8 @@ class Patches:
         names = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not be picklable.
         wrapper = _Wrapper(function, module, stock)
         update_wrapper(wrapper, stock, names, updated=())
-        setattr(module, method, wrapper)
+        is_inner = method == "forward" and not isinstance(module, PreTrainedModel)
+        setattr(module, method, wrapper.forward if is_inner else wrapper)
         self._patches.append(_Patch(module, method, function, wrapper))
 
     def undo(self, modules: Container[nn.Module], only: str | None = None) -> None:
@@ -63,7 +75,7 @@ class Patches:
             module, method, _, wrapper = patch
             if module in modules and only in (None, method):
                 stock = wrapper.args[-1]
-                if vars(module).get(method) is wrapper:
+                if _unbound(vars(module).get(method)) is wrapper:
                     vars(module)[method] = stock
                 # Someone may have wrapped the wrapper. From now on it only passes their calls on.
                 wrapper.__setstate__((stock, (), {}, vars(wrapper)))  # type: ignore[attr-defined]
@@ -71,7 +83,7 @@ class Patches:
 
     def is_lost(self, module: nn.Module) -> bool:
         """Whether Liger or a Hub kernel has replaced the module's forward, and so dropped its wrappers."""
-        forward = vars(module).get("forward")
+        forward = _unbound(vars(module).get("forward"))
         if not isinstance(forward, MethodType):
             return forward is None
         if internals.is_ligers(
@@ -90,12 +102,12 @@ class Patches:
 
 def is_wrapped(module: nn.Module) -> bool:
     """Whether the module's outermost forward is one of ours."""
-    return isinstance(vars(module).get("forward"), _Wrapper)
+    return isinstance(_unbound(vars(module).get("forward")), _Wrapper)
 
 
 def stock_forward(module: nn.Module) -> Forward:
     """The module's forward, or the one inside it if that is a wrapper of ours."""
-    forward = module.forward
+    forward = _unbound(module.forward)
     return forward.args[-1] if isinstance(forward, _Wrapper) and forward.args else forward
 
 
@@ -114,7 +126,7 @@ def by_name(function: Forward, args: tuple[Any, ...], kwargs: Arguments) -> Argu
 
 
 def _stock_method(module: nn.Module, method: str) -> Forward:
-    stock = getattr(module, method)
+    stock = _unbound(getattr(module, method))
     if _hides_arguments(stock):  # `by_name` needs the names, so take them from the class.
         inherited = (vars(kind)[method] for kind in type(module).__mro__ if method in vars(kind))
         described = next((x.__get__(module) for x in inherited if not _hides_arguments(x)), stock)

@@ -21,6 +21,7 @@ from ringflash.integrations.hf.patches import attention, rope, tiling
 from ringflash.integrations.hf.patching import Arguments, Forward, by_name, run_until
 from ringflash.integrations.hf.record import Record
 from ringflash.integrations.hf.vision import features
+from ringflash.ops.memory.activation_checkpoint import allowing_side_effects
 
 
 def model_forward(record: Record, model: PreTrainedModel, stock: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +90,8 @@ def _running_layers(record: Record, inputs: Arguments) -> Iterator[Arguments]:
             record.lora_layers.follow(record.patches, parts)
         if record.options.tiled_mlp or record.auto_checkpoint:
             tiling.follow_experts(record.patches, record.tiles, parts)
+        if record.options.checkpointing:
+            stack.enter_context(allowing_side_effects())
         if record.auto_checkpoint:
             stack.enter_context(record.auto_checkpoint.forward_pass())
         yield inputs

@@ -3,14 +3,14 @@
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ringflash.ops.autograd import Call, ForwardPass, intercept
 from ringflash.ops.memory.arena import HostArena
@@ -33,10 +33,15 @@ class ActivationCheckpoint:
     def __reduce__(self) -> tuple[Any, ...]:
         return ActivationCheckpoint, (self.offload,)
 
-    @torch.compiler.disable  # In a traced layer, attention would bypass `intercept`.
     def __call__(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return layer(*inputs)
+        if torch.compiler.is_compiling() and not self.offload:
+            return checkpoint(layer, *inputs, use_reentrant=False, context_fn=_keeping_attention)
+        return self._uncompiled(layer, *inputs)
+
+    @torch.compiler.disable
+    def _uncompiled(self, layer: Callable[..., Any], *inputs: Any) -> Any:
         offloaded = LayerOffload(self._last_layer(), self._arenas)
         self._last_layer = weakref.ref(offloaded)
         keep = offloaded.offload if self.offload else _hold
@@ -44,6 +49,21 @@ class ActivationCheckpoint:
             result = checkpoint(partial(_Replay(keep).run, layer), *inputs, use_reentrant=False)
         offloaded.release_previous()
         return result
+
+
+def allowing_side_effects() -> AbstractContextManager[object]:
+    """Let torch.compile take a checkpointed layer whole even if it has side effects, as hooks do.
+
+    They then happen in the forward pass alone, and not again in the recomputation.
+    """
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def _keeping_attention() -> Any:
+    """Tells torch.compile to keep attention's results. It recomputes only what else backward needs."""
+    return create_selective_checkpoint_contexts([torch.ops.ringflash.attention.default])
 
 
 def _hold(tensor: Tensor) -> Kept:
