@@ -97,7 +97,8 @@ def test_float8_takes_shards_of_any_length(backend):
             activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
         ) as profile:
             model(**on_device(flattened(texts))).loss.backward()
-        inner_sizes += [x.input_shapes[0][1] for x in profile.events() if x.name == "aten::_scaled_mm"]
+        matmuls = [x.input_shapes[0] for x in profile.events() if x.name == "aten::_scaled_mm"]
+        inner_sizes += [shape[1] for shape in matmuls if shape]  # While tracing, a shape may be unknown.
         want = expected(build(**shape, num_attention_heads=2), texts)
         assert_same(gradients(model), {name: x for name, x in want.items() if name != "loss"}, 0.25)
     assert counter.frame_count == 2 and {48, 32} <= set(inner_sizes) and not any(x % 16 for x in inner_sizes)
