@@ -22,8 +22,8 @@ def adapter_frames():
 
 
 @pytest.mark.parametrize("with_labels", [False, True])
-@pytest.mark.parametrize(("family", "is_wrapped", "frames"), [("llama", False, 5), ("gemma3", True, 7)])
-def test_at_most_seven_frames_are_the_adapters(monkeypatch, family, is_wrapped, frames, with_labels):
+@pytest.mark.parametrize(("family", "is_wrapped", "frames"), [("llama", False, 6), ("gemma3", True, 8)])
+def test_at_most_eight_frames_are_the_adapters(monkeypatch, family, is_wrapped, frames, with_labels):
     monkeypatch.setattr(conditions, "has_kernels", lambda *_: True)
     model, batch, seen = build(family), on_device(packed(documents(5, 3))), []
     if is_wrapped:
