@@ -31,7 +31,7 @@ class Breakdown(NamedTuple):
 
 
 @contextmanager
-def profiling(**options: Any) -> Iterator[profile]:
+def profiling(**options: Any) -> Iterator[Any]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
     with profile(activities=activities[: 2 if default_device().type == "cuda" else 1], **options) as profiler:

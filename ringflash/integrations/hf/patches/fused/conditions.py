@@ -70,7 +70,8 @@ def tried(trial: Callable[..., Verdict], *arguments: Any) -> Verdict | None:
 
 def stand_in(module: nn.Module, **attributes: Any) -> Any:
     """A copy of the module for a trial, with `attributes` in place of its weights and its children."""
-    other = object.__new__(type_before_parametrizations(module))  # PEFT adapts experts in that way.
+    kind: type = type_before_parametrizations(module)  # PEFT adapts experts by a parametrization.
+    other: Any = object.__new__(kind)
     vars(other).update(vars(module), _parameters={}, _buffers={}, _modules={}, training=True, **attributes)
     return other
 

@@ -39,16 +39,14 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     is_decoding = not torch.is_grad_enabled() and top_k_index.numel() <= module.num_experts
     if is_decoding or not len(x) or not conditions.takes(x, *choices, projected=True):
         return internals.stock_experts(is_decoding and x.is_cuda)(module, x, *choices)
-    names, dtype = _weight_names(module), conditions.matmul_dtype(x)
-    up, down, *biases = weights = [getattr(module, name) for name in names]
+    weights, dtype = [getattr(module, name) for name in _weight_names(module)], conditions.matmul_dtype(x)
     is_taken = conditions.takes(x, *weights, projected=True) and all(
-        conditions.matmul_dtype(y) == dtype and grouped.is_aligned(y, dtype) for y in (up, down)
+        conditions.matmul_dtype(y) == dtype and grouped.is_aligned(y, dtype) for y in weights[:2]
     )
     form = _trials.form_of(module) if is_taken and internals.APPLY_GATE not in vars(module) else None
     if not _trials.path_of(module).allows(form is not None) or form is None:
         return internals.stock_experts(False)(module, x, *choices)
-    up, down, *biases = (weight.to(dtype) for weight in weights)
-    experts = grouped.Experts(up, down, *biases or (None, None), module.is_transposed)
+    experts = grouped.Experts(module.is_transposed, *(weight.to(dtype) for weight in weights))
     return grouped.mixture(x.to(dtype), *choices, experts, form.gating or _activation(module)).to(x.dtype)
 
 
@@ -63,7 +61,7 @@ def _activation(module: Any) -> Callable[[Tensor], Tensor]:
 
 def _try(module: Any) -> _Form | None:
     """Run two small experts on Transformers' own implementation, which must do nothing but what ours does."""
-    shapes = [(2, 16 if module.has_gate else 8, 8), (2, 8, 8)]
+    shapes: list[tuple[int, ...]] = [(2, 16 if module.has_gate else 8, 8), (2, 8, 8)]
     shapes += [shape[:2] for shape in shapes if module.has_bias]
     up, down, *biases = (conditions.numbers(*shape, seed=n).cos() for n, shape in enumerate(shapes))
     weights = [x.mT if module.is_transposed else x for x in (up, down)] + biases

@@ -22,11 +22,11 @@ _ALIGNMENT = 16  # bytes, of every row of a grouped matmul's operands
 class Experts(NamedTuple):
     """The experts' stacked weights, as (experts, outputs, inputs) or, if `is_transposed`, the other way."""
 
+    is_transposed: bool
     up: Tensor
     down: Tensor
-    up_bias: Tensor | None  # only with a `Gating`, whose kernel adds it
-    down_bias: Tensor | None
-    is_transposed: bool
+    up_bias: Tensor | None = None  # only with a `Gating`, whose kernel adds it
+    down_bias: Tensor | None = None
 
 
 def is_aligned(weight: Tensor, dtype: torch.dtype) -> bool:
