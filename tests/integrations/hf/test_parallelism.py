@@ -1,6 +1,7 @@
 """A ring beside a model's own parallelism: Transformers' for experts and tensors, and torch's for tensors."""
 
 import dataclasses
+from unittest import mock
 
 import peft
 import pytest
@@ -11,9 +12,10 @@ from transformers.distributed import DistributedConfig
 
 import ringflash
 from ringflash.integrations import hf
+from ringflash.integrations.hf.patches.fused import grouped
 from ringflash.ops.memory import budget
 from tests import ranks
-from tests.integrations.hf import catalog
+from tests.integrations.hf import catalog, formulas
 from tests.integrations.hf.models import (
     DEVICE,
     assert_same,
@@ -78,6 +80,19 @@ def compare_step(folder, sizes, mesh, options):
 def test_experts_on_the_rings_own_ranks_are_exact_though_the_ranks_differ_in_tiles(tmp_path, options):
     sizes = {"fsdp_size": 2, "ep_size": 2}
     ranks.run(2, compare_step, saved(tmp_path, "mixtral"), sizes, {"cp": 2}, options, timeout=60)
+
+
+def compare_on_grouped_matmuls(*arguments):
+    with formulas.as_kernels(), mock.patch.object(grouped, "mixture", wraps=grouped.mixture) as mixture:
+        compare_step(*arguments)
+    assert mixture.called
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"fsdp_size": 2, "ep_size": 2}, {"tp_size": 2, "ep_size": 2}], ids=str)
+def test_spread_experts_run_on_our_grouped_matmuls(tmp_path, sizes):
+    mesh = {"cp": 1, "tp": 2} if "tp_size" in sizes else {"cp": 2}
+    ranks.run(2, compare_on_grouped_matmuls, saved(tmp_path, "gpt_oss"), sizes, mesh, LEAN)
 
 
 @pytest.mark.slow

@@ -4,17 +4,14 @@ After an upgrade of Transformers, this says what to add to model_types.py and do
 """
 
 import copy
-import math
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
-from torch.nn.functional import rms_norm
 
 import ringflash
 from ringflash.commands.loading import model_class
@@ -23,14 +20,13 @@ from ringflash.commands.verify.gradients import gradient_errors
 from ringflash.integrations import hf
 from ringflash.integrations.hf import families, model_types
 from ringflash.integrations.hf.parts import ModelParts
-from ringflash.integrations.hf.patches.fused import conditions, gates, rotation
 from ringflash.integrations.hf.patching import globals_of
 from ringflash.integrations.hf.prefixes import has_relative_positions
 from ringflash.integrations.hf.record import required_record
 from ringflash.integrations.hf.shapes import shape_of
 from ringflash.ops.memory import tiles
 from tests import ranks, trees
-from tests.integrations.hf import catalog, models
+from tests.integrations.hf import catalog, formulas, models
 from tests.integrations.hf.test_prefixes import counting
 
 PAGE = (Path(__file__).parents[3] / "docs/models.md").read_text()
@@ -70,33 +66,13 @@ def new_logits(model, **options):
     return torch.stack(model.generate(**prompts, **settings, **options, return_dict_in_generate=True).logits)
 
 
-def gated_backward_(gate, up, product, is_gelu):
-    inputs = [x.clone().requires_grad_() for x in (gate, up)]
-    with torch.enable_grad():
-        result = gates._reference(*inputs, is_gelu)
-    for x, value in zip(
-        (gate, up, product), (*torch.autograd.grad(result, inputs, product), result), strict=True
-    ):
-        x.copy_(value)
-
-
-# What each fused kernel computes, in PyTorch. Triton's interpreter would take minutes over all types.
-KERNELS = SimpleNamespace(
-    WIDEST_NORM=math.inf,
-    rms_norm=lambda x, weight, epsilon, offset: rms_norm(x, weight.shape, weight + offset, epsilon),
-    gated=gates._reference,
-    gated_backward_=gated_backward_,
-    rotated=lambda x, cos, sin, half, second, dtype: rotation._reference(x, cos, sin, half, second).to(dtype),
-)
-
-
 def compare_on_a_shard(stock, ring, tiled_mlp):
     """The shard fits one tile, and whatever matches a fused kernel is replaced."""
     rows = models.on_device(models.padded([x + 48 for x in models.documents(19, 2, 11)]))
     model, stock, shard = copy.deepcopy(stock), copy.deepcopy(stock), ring.shard(rows)
     with pytest.raises(ValueError, match="does not read its layout"):
         model(**shard)
-    with patch.multiple(conditions, has_kernels=lambda *_: True, kernels=lambda: KERNELS):
+    with formulas.as_kernels():
         hf.enable(model, tiled_mlp=tiled_mlp)(**shard).loss.backward()
     got = models.mean_gradients(model)
     if ring.rank == 0:

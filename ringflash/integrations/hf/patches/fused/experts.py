@@ -41,7 +41,8 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         return internals.stock_experts(is_decoding and x.is_cuda)(module, x, *choices)
     weights, dtype = [getattr(module, name) for name in _weight_names(module)], conditions.matmul_dtype(x)
     is_taken = conditions.takes(x, *weights, projected=True) and all(
-        conditions.matmul_dtype(y) == dtype and grouped.is_aligned(y, dtype) for y in weights[:2]
+        len(y) == module.num_experts and conditions.matmul_dtype(y) == dtype and grouped.is_aligned(y, dtype)
+        for y in weights[:2]
     )
     form = _trials.form_of(module) if is_taken and internals.APPLY_GATE not in vars(module) else None
     if not _trials.path_of(module).allows(form is not None) or form is None:

@@ -31,8 +31,7 @@ class Experts(NamedTuple):
 
 def is_aligned(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the grouped matmuls take this stack of weights, once it has this dtype."""
-    rows = (size * dtype.itemsize for size in weight.shape[1:])
-    return weight.is_contiguous() and not any(x % _ALIGNMENT for x in (weight.data_ptr(), *rows))
+    return weight.is_contiguous() and not any(size * dtype.itemsize % _ALIGNMENT for size in weight.shape[1:])
 
 
 def mixture(
