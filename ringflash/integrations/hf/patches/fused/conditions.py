@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
-from torch.utils.module_tracker import ModuleTracker
 
 from ringflash.kernels.choice import refusal
 
@@ -44,19 +43,6 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 @functools.cache
 def kernels() -> ModuleType:
     return importlib.import_module("ringflash.kernels.tokenwise")  # It needs Triton.
-
-
-class SamePath:
-    """A checkpoint must recompute the tensors that forward saved, even if a hook has gone since."""
-
-    def __init__(self) -> None:
-        self._was_allowed = True  # in the last forward pass
-
-    def allows(self, is_possible: bool) -> bool:
-        """Whether to take a fast path that `is_possible` now."""
-        if torch.is_grad_enabled() and not ModuleTracker().is_bw:
-            self._was_allowed = is_possible
-        return is_possible and (self._was_allowed or not torch.is_grad_enabled())
 
 
 def tried(trial: Callable[..., Verdict], *arguments: Any) -> Verdict | None:

@@ -45,7 +45,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         for y in weights[:2]
     )
     form = _trials.form_of(module) if is_taken and internals.APPLY_GATE not in vars(module) else None
-    if not _trials.path_of(module).allows(form is not None) or form is None:
+    if form is None:
         return internals.stock_experts(False)(module, x, *choices)
     experts = grouped.Experts(module.is_transposed, *(weight.to(dtype) for weight in weights))
     return grouped.mixture(x.to(dtype), *choices, experts, form.gating or _activation(module)).to(x.dtype)

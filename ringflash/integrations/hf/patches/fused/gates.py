@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ringflash.integrations.hf.hooks import Hooks
+from ringflash.integrations.hf.hooks import Hooked, hooked
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches.fused import conditions, lora
 from ringflash.integrations.hf.patches.fused.mlp import gated_mlp
@@ -34,7 +34,7 @@ def _forward(mlp: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs:
     names, gating = form
     *ups, down = projections = [getattr(mlp, name) for name in names]
     plain = _plain(projections, inputs[0]) if torch.is_grad_enabled() else []
-    if _trials.path_of(mlp).allows(bool(plain)):
+    if plain:
         return gated_mlp(inputs[0], plain, gating)
     parts = [up(*inputs) for up in ups]
     if conditions.takes(*parts) and len({(x.dtype, x.shape) for x in parts}) == 1:
@@ -54,7 +54,6 @@ class Trials(Generic[Form]):
     def __init__(self, trial: Callable[[Any], Form | None]) -> None:
         self._trial = trial
         self._verdicts: WeakKeyDictionary[nn.Module, tuple[object, Form | None]] = WeakKeyDictionary()
-        self._paths: WeakKeyDictionary[nn.Module, conditions.SamePath] = WeakKeyDictionary()
 
     def form_of(self, module: nn.Module) -> Form | None:
         """It is None if an activation has a hook, and so must be called."""
@@ -62,11 +61,8 @@ class Trials(Generic[Form]):
         if module not in self._verdicts or self._verdicts[module][0] != state:
             self._verdicts[module] = state, conditions.tried(self._trial, module)
         activations = list(_activations(module).values())
-        is_changed = any("forward" in vars(x) for x in activations) or Hooks(activations).user_has_any
+        is_changed = any("forward" in vars(x) for x in activations) or hooked(activations) is Hooked.USER
         return None if is_changed else self._verdicts[module][1]
-
-    def path_of(self, module: nn.Module) -> conditions.SamePath:
-        return self._paths.setdefault(module, conditions.SamePath())
 
 
 def stand_in(module: nn.Module, **attributes: Any) -> Any:

@@ -4,14 +4,13 @@ PEFT casts a layer's input to its adapter's fp32, and then scales, adds and cast
 in a pass of its own. Here the adapter's small weights are cast and scaled instead, and a matmul adds.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ringflash.base.weights import is_sharded
-from ringflash.integrations.hf.hooks import Hooks
+from ringflash.integrations.hf.hooks import Hooked, Hooks, hooked
 from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.integrations.hf.patches.fused.projection import Projection
@@ -34,15 +33,17 @@ class LoraLayers:
             patches.undo(set(self._layers), only="forward")
             self._layers = layers
             for layer in layers:
-                patches.add(layer, "forward", partial(_forward, conditions.SamePath(), conditions.SamePath()))
+                patches.add(layer, "forward", _forward)
 
 
 def projection_of(module: Any, x: Tensor) -> Projection | None:
     """The module's weights, if a call on a tensor like `x` is only their matmuls, with no hook or dropout."""
+    if hooked([module]):
+        return None
     if not _is_pefts(module):
         return Projection(module.weight) if _is_one_matmul(module, x) else None
     adapter = _adapter_of(module, x) if is_class_method(module, stock_forward(module)) else None
-    if adapter is None or adapter.drops or Hooks([module, *adapter.modules]).has_any:
+    if adapter is None or adapter.drops:
         return None
     base = module.base_layer
     return Projection(base.weight, *adapter.weights(x.dtype)) if _is_one_matmul(base, x) else None
@@ -55,10 +56,6 @@ class _Adapter(NamedTuple):
     scale: float
 
     @property
-    def modules(self) -> list[nn.Module]:
-        return [self.a, self.b, self.dropout]
-
-    @property
     def drops(self) -> bool:
         return isinstance(self.dropout, nn.Dropout) and self.dropout.training and self.dropout.p > 0
 
@@ -66,23 +63,16 @@ class _Adapter(NamedTuple):
         return self.a.weight.to(dtype), (self.b.weight * self.scale).to(dtype)
 
 
-def _forward(
-    adapted: conditions.SamePath,
-    joined: conditions.SamePath,
-    layer: Any,
-    stock: Forward,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    """A plain base's matmul is `joined` with the adapter's. A quantized or sharded base is called."""
+def _forward(layer: Any, stock: Forward, *args: Any, **kwargs: Any) -> Tensor:
+    """A plain base's matmul is joined with the adapter's. A quantized or sharded base is called."""
     if len(args) != 1 or kwargs or not conditions.takes(*args, projected=True):
         return stock(*args, **kwargs)
-    x, base = args[0], layer.base_layer
+    x, base, hooks = args[0], layer.base_layer, hooked(layer.children())
     adapter = _adapter_of(layer, x) if is_class_method(layer, stock) else None
-    if not adapted.allows(adapter is not None) or adapter is None:
+    if adapter is None or hooks is Hooked.USER:
         return stock(x)
-    rows, hooks = x.reshape(-1, x.shape[-1]).to(conditions.matmul_dtype(x)), Hooks(adapter.modules)
-    if joined.allows(_is_one_matmul(base, rows) and not hooks.has_any):
+    rows = x.reshape(-1, x.shape[-1]).to(conditions.matmul_dtype(x))
+    if hooks is Hooked.NOBODY and _is_one_matmul(base, rows):
         out = Projection(base.weight, *adapter.weights(rows.dtype)).forward(rows, adapter.dropout(rows))
         return out.view(*x.shape[:-1], out.shape[1])
     result = base(x)
@@ -105,18 +95,17 @@ def _is_bare_linear(module: Any) -> bool:
 
 
 def _is_one_matmul(module: Any, x: Tensor) -> bool:
-    """Whether a call is one matmul with the module's weight, and no hook, cast or gather."""
+    """Whether a call is one matmul with the module's weight, and no cast or gather."""
     return (
         _is_bare_linear(module)
         and conditions.takes(x, module.weight)
         and x.dtype == module.weight.dtype == conditions.matmul_dtype(x)
         and not is_sharded(module.weight)
-        and not Hooks([module]).has_any
     )
 
 
 def _adapter_of(layer: Any, x: Tensor) -> _Adapter | None:
-    """The layer's one active adapter, if it is plain LoRA and only an engine has hooks on it."""
+    """The layer's one active adapter, if it is plain LoRA."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.disable_adapters or layer.merged or names[0] in layer.lora_variant:
         return None
@@ -126,8 +115,11 @@ def _adapter_of(layer: Any, x: Tensor) -> _Adapter | None:
         return None
     # float16 lacks the range of an fp32 adapter's gradients. Under autocast, PEFT uses it too.
     has_range = x.dtype in (torch.bfloat16, a.weight.dtype) or torch.is_autocast_enabled(x.device.type)
-    is_changed = "forward" in vars(dropout) or Hooks(adapter.modules).user_has_any
-    if is_changed or not has_range or not conditions.takes(x, a.weight, b.weight, projected=True):
+    if (
+        "forward" in vars(dropout)
+        or not has_range
+        or not conditions.takes(x, a.weight, b.weight, projected=True)
+    ):
         return None
     if type(layer) not in _verdicts:
         _verdicts[type(layer)] = bool(conditions.tried(_computes_lora, layer, names[0]))

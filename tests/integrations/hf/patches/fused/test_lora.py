@@ -108,7 +108,7 @@ def halve(module):
         ({}, lambda model: halve(query_layer(model).lora_A["default"]), False),
         ({}, lambda model: halve(query_layer(model).lora_dropout["default"]), False),
         ({}, lambda model: setattr(query_layer(model).lora_dropout["default"], "forward", torch.tanh), False),
-        ({}, lambda model: halve(query_layer(model).base_layer), True),
+        ({}, lambda model: halve(query_layer(model).base_layer), False),
         ({}, lambda model: halve(query_layer(model)), True),
         ({}, lambda model: query_layer(model).scale_layer(0.5), True),
     ],
@@ -148,6 +148,15 @@ def test_a_hook_may_be_removed_before_a_checkpoint_recomputes():
         assert_same(
             {"loss": loss.detach().cpu(), **gradients(model)}, expected(adapted(with_one_layer()), TEXTS)
         )
+
+
+def test_a_pass_without_the_adapters_may_come_between_forward_and_backward():
+    model, batch = adapted(hf.enable(with_one_layer(), checkpointing=True)), on_device(flattened(TEXTS))
+    loss = model(**batch).loss
+    with model.disable_adapter():
+        model(**batch)
+    loss.backward()
+    assert_same({"loss": loss.detach().cpu(), **gradients(model)}, expected(adapted(with_one_layer()), TEXTS))
 
 
 def test_a_model_can_be_copied_enabled_again_and_unloaded(fused):
