@@ -72,15 +72,18 @@ def test_layers_that_cannot_be_taken_whole_stay_exact(family, options):
     assert_same(step(model, flattened(BATCHES[0])), expected(build(family), BATCHES[0]))
 
 
-def test_a_routers_loss_leaves_a_compiled_layer():
+@pytest.mark.parametrize("has_router_loss", [False, True])
+def test_experts_are_taken_whole_unless_transformers_collects_their_routers_logits(has_router_loss):
     settings = {
-        "experts_implementation": "batched_mm",
-        "output_router_logits": True,
+        "experts_implementation": None,
+        "output_router_logits": has_router_loss,
         "router_aux_loss_coef": 1.0,
     }
-    model, uncompiled = (hf.enable(build("mixtral", **settings), checkpointing=True) for _ in range(2))
-    compiled(model, fullgraph=False)
-    assert_same(*(step(x, flattened(BATCHES[0])) for x in (model, uncompiled)))
+    model, uncompiled = (
+        hf.enable(build("mixtral", **settings).bfloat16(), checkpointing=True) for _ in range(2)
+    )
+    compiled(model, fullgraph=not has_router_loss)
+    assert_same(*(step(x, flattened(BATCHES[0])) for x in (model, uncompiled)), 0.05)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
