@@ -92,7 +92,7 @@ def random_model(
     shape: dict[str, Any],
     name: str | None,
     layers: int | None,
-    attention: str = "sdpa",
+    attention: str | None = None,
     vocabulary: int | None = None,
 ) -> Any:
     """A Llama of this `shape`, or the model that `name` configures. It is bfloat16 on a GPU."""

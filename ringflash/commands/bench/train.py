@@ -9,12 +9,11 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from typing import Any, Literal, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from ringflash.commands.bench import flash_attention, models
+from ringflash.commands.bench import flash_attention, liger, models
 from ringflash.commands.bench.baselines import SDPA_KERNELS
 from ringflash.commands.bench.breakdown import KINDS, Breakdown, breakdown
 from ringflash.commands.bench.report import Figure, report
@@ -27,7 +26,9 @@ from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.shapes import shape_of
 from ringflash.monitor.flops import peak_flops
 
-_IN_TRANSFORMERS = {"fa3": "flash_attention_3", "fa4": "flash_attention_4", "flex": "flex_attention"}
+_IN_TRANSFORMERS = (
+    flash_attention.IN_TRANSFORMERS | {"flex": "flex_attention"} | dict.fromkeys(SDPA_KERNELS, "sdpa")
+)
 _AGREEMENT = 0.02  # of the first step's loss and gradient norm
 _FLOAT8_AGREEMENT = 0.1
 _LIGERS_LAYERS = ("rope", "rms_norm", "swiglu", "geglu")
@@ -119,7 +120,7 @@ def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
     for variant in options.variants:
         yield Entrant("ringflash", variant=None if variant == "plain" else variant)
     for peer, library in {"liger": "Liger", "compiled": "compiled"}.items():
-        if peer in options.peers and on_gpu and find_spec("liger_kernel"):
+        if peer in options.peers and liger.can_run():
             fastest = next(filter(flash_attention.installed, flash_attention.MODULES), None)
             yield Entrant(library, fastest or ("flex" if packed else "cudnn"))
         elif peer in options.peers:
@@ -132,7 +133,7 @@ def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
 
 
 def _train(options: Options, entrant: Entrant, lengths: tuple[int, ...]) -> Measurement:
-    attention = _IN_TRANSFORMERS.get(entrant.attention or "", "sdpa")
+    attention = _IN_TRANSFORMERS[entrant.attention] if entrant.attention else None
     model = models.random_model(models.LLAMA_1B, options.model, options.layers, attention, options.vocabulary)
     batch = _batch(model, lengths, varlen=entrant.attention in flash_attention.MODULES)
     with ExitStack() as stack:
@@ -153,11 +154,8 @@ def _prepare(model: Any, options: Options, entrant: Entrant, stack: ExitStack) -
     elif options.checkpointing != "none":
         model.gradient_checkpointing_enable()
     if entrant.library in ("Liger", "compiled"):
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        stack.enter_context(patch.dict(vars(sys.modules[type(model).__module__])))  # Liger writes there.
         left_out = _LIGERS_LAYERS if entrant.library == "compiled" else ()
-        _apply_liger_kernel_to_instance(model, **dict.fromkeys(left_out, False))
+        stack.enter_context(liger.applied(model, **dict.fromkeys(left_out, False)))
     if entrant.attention in SDPA_KERNELS:
         stack.enter_context(sdpa_kernel(SDPA_KERNELS[entrant.attention]))
     if options.lora_rank:
