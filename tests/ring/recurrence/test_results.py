@@ -7,8 +7,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ringflash
+from ringflash.ring.batch.packing import pack
+from ringflash.ring.batch.prefixes import Thresholds, find_prefixes
+from ringflash.ring.batch.sharding import BatchLayout
 from ringflash.ring.recurrence import stitching
-from tests import ranks
+from tests import ranks, trees
 from tests.recurrences import RULES, convolution, each_document, results, scan, scan_inputs, worst_error
 from tests.reference import DEVICE
 
@@ -114,3 +117,24 @@ def bfloat16_error(rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_the_fastest_back_end_is_right_across_a_ring(rule):
     assert max(ranks.run(3, bfloat16_error, rule)) < 0.02
+
+
+def bfloat16_error_on_a_tree(rule):
+    documents = trees.random_tree(0, longest=150)
+    packed = pack(trees.row_of(documents))
+    shared = find_prefixes(packed, Thresholds())
+    layout = BatchLayout(ringflash.Ring(), packed, {}, shared)
+    tensors = scan_inputs(rule, layout.tokens, dims=(128, 128), dtype=torch.bfloat16, forgetting=0.002)
+
+    def each_path(*tensors):
+        paths = (x[:, shared.places] for x in tensors)
+        return each_document(scan, map(len, documents), *paths)[:, shared.stored]
+
+    got = across(layout, partial(ringflash.recurrence, normalize=True), len(tensors), tensors)
+    return worst_error(got, results(each_path, tensors, torch.float64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["gated delta", "mamba2"])
+def test_the_fastest_back_end_forks_its_state_on_a_tree(rule):
+    assert max(ranks.run(2, bfloat16_error_on_a_tree, rule)) < 0.02
