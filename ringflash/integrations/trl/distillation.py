@@ -25,6 +25,7 @@ from ringflash.integrations.hf.trainer.processes import StepAccelerator
 from ringflash.integrations.trl import internals
 from ringflash.integrations.trl.rollouts import RolloutMixin
 from ringflash.ring import Ring
+from ringflash.ring.batch.prefixes import copies_of
 
 
 class DistillationTrainer(RolloutMixin, trl.DistillationTrainer):
@@ -97,7 +98,7 @@ class DistillationTrainer(RolloutMixin, trl.DistillationTrainer):
         is_scored = arguments["completion_mask"] != 0
         of_student = arguments["student_hidden_states"][is_scored][:, 0]
         of_teacher = arguments["teacher_hidden_states"][is_scored][:, 0]
-        student = self._shards[0][of_student[of_student % ring.size == ring.rank] // ring.size]
+        student = copies_of(self._shards[0], of_student[of_student % ring.size == ring.rank] // ring.size)
         teacher = _fetch(ring, self._shards[1], of_teacher, to=of_student % ring.size)
         parts = required_record(self.model, type(self).__name__).parts
 

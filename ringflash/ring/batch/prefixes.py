@@ -61,6 +61,15 @@ def find_prefixes(packed: Packed, least: Thresholds) -> SharedPrefixes | None:
     return SharedPrefixes(tree, Ranges(first + depths, first + length).numbers(), places)
 
 
+def copies_of(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, where many copies of a shared token may be taken. Their gradients are summed in float32.
+
+    In bfloat16, a sum of equal terms stops growing at 256 of them.
+    """
+    summed_in = torch.promote_types(x.dtype, torch.float32) if x.requires_grad else x.dtype
+    return x.to(summed_in)[index.to(x.device)].to(x.dtype)
+
+
 def _sorted_documents(packed: Packed, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
     """The documents' numbers in sorted order, and how many tokens each has in common with the next."""
     ids, positions = (packed.columns[name].numpy() for name in ("input_ids", "position_ids"))

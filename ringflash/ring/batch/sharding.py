@@ -13,7 +13,7 @@ from ringflash.distributed.errors import RingMismatchError
 from ringflash.distributed.signatures import MessageTag, checksum, differences, signature_of
 from ringflash.distributed.transport import Communicator
 from ringflash.ring.batch.packing import IGNORED, Packed, pack
-from ringflash.ring.batch.prefixes import SharedPrefixes
+from ringflash.ring.batch.prefixes import SharedPrefixes, copies_of
 from ringflash.ring.group import RingGroup
 from ringflash.ring.layout import Layout
 from ringflash.ring.partition import partition_tokens
@@ -97,7 +97,8 @@ class BatchLayout(Layout):
 @uncompiled
 def restored(layout: Layout, places: Tensor | slice, origins: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
     """Gather `x`, and put its values at `places` where `origins` says in a flattened batch of zeros."""
-    whole = layout.gather(x)[0, places if isinstance(places, slice) else upload(places, x.device)]
+    whole = layout.gather(x)[0]
+    whole = whole[places] if isinstance(places, slice) else copies_of(whole, upload(places, x.device))
     batch = whole.new_zeros(shape.numel(), *x.shape[2:]).index_put((upload(origins, x.device),), whole)
     return batch.unflatten(0, shape)
 

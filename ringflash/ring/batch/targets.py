@@ -15,6 +15,7 @@ from torch import Tensor
 from ringflash.base.handles import lookup
 from ringflash.base.masks.spec import upload
 from ringflash.ring.batch.packing import IGNORED, Packed
+from ringflash.ring.batch.prefixes import copies_of
 from ringflash.ring.batch.sharding import BatchLayout, restored
 from ringflash.ring.layout import Layout
 from ringflash.ring.partition import Partition
@@ -29,7 +30,7 @@ class Targets(NamedTuple):
 
     def hidden_states(self, shard: Tensor) -> Tensor:
         """The head's input, given the backbone's output of (1, shard, width)."""
-        return shard if self.tokens is None else shard[:, self.tokens.to(shard.device)]
+        return shard if self.tokens is None else copies_of(shard[0], self.tokens)[None]
 
 
 def find_targets(layout: BatchLayout, packed: Packed, merges: bool) -> Targets:

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 import transformers
@@ -150,6 +151,31 @@ def losses(family, side, **options):
 )
 def test_a_whole_batchs_loss_counts_every_rows_own_targets(family, side, options):
     assert sum(ranks.run(2, losses, family, side, **options)) == size_of(SHAPES["bushy"])
+
+
+def test_in_bfloat16_the_gradients_of_a_thousand_copies_of_a_token_all_count():
+    ids = torch.cat([torch.arange(1, 21).expand(1000, -1), 1 + torch.arange(1000)[:, None] % 60], 1)
+    batch, found = models.on_device({"input_ids": ids, "labels": ids}), []
+    for dtype in (torch.bfloat16, torch.float32):
+        model = hf.enable(build("llama").bfloat16().to(dtype), ring=ringflash.Ring(), tiled_loss=False)
+        with counting(model) as embedded:
+            model(**batch).loss.backward()
+        found.append(gradients(model))
+    assert embedded == [20 + 60]
+    assert_same(*found, tolerance=0.1)
+
+
+def lora_on(family_and_modules):
+    family, modules = family_and_modules
+    model = build(family)
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=modules, init_lora_weights=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapted", [("gpt_oss", ["v_proj", "lm_head"]), ("qwen3_5_text", ["in_proj_b"])])
+def test_adapters_get_stocks_gradients_from_a_tree_that_is_recomputed(adapted):
+    check(3, lora_on, adapted, left_padded, ["fan"], checkpointing=True, tiled_mlp=True, offload=True)
 
 
 def test_padding_keeps_rows_apart_where_positions_are_absolute():
