@@ -14,6 +14,13 @@ def can_run() -> bool:
     return torch.cuda.is_available() and find_spec("liger_kernel") is not None
 
 
+def knows(config: Any) -> bool:
+    """Whether it has kernels for the model. If not, it would leave the model as it is, and say nothing."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    return config.model_type in MODEL_TYPE_TO_APPLY_LIGER_FN
+
+
 @contextmanager
 def applied(model: Any, **options: bool) -> Iterator[None]:
     """Liger also writes to the model's Python module. That is undone, or it would reach the next entrant."""

@@ -88,6 +88,18 @@ class ModelOptions(ReportOptions):
     """Use this many layers instead of the model's own."""
 
 
+def config_of(shape: dict[str, Any], name: str | None) -> Any:
+    """The config of a Llama of this `shape`, or of the built-in shape or the model with this `name`."""
+    if name is not None and name not in SHAPES:
+        return load_config(name)
+    family, shape = ("llama", shape) if name is None else SHAPES[name]
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(shape))
+
+
+def takes_sdpa(config: Any) -> bool:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+
+
 def random_model(
     shape: dict[str, Any],
     name: str | None,
@@ -95,12 +107,8 @@ def random_model(
     attention: str | None = None,
     vocabulary: int | None = None,
 ) -> Any:
-    """A Llama of this `shape`, or the model that `name` configures. It is bfloat16 on a GPU."""
-    if name is None or name in SHAPES:
-        family, shape = ("llama", shape) if name is None else SHAPES[name]
-        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape))
-    else:
-        config = load_config(name)
+    """The model of `config_of(shape, name)`. It is bfloat16 on a GPU."""
+    config = config_of(shape, name)
     if vocabulary is not None:
         config.get_text_config().update({"vocab_size": vocabulary, "pad_token_id": None})
     if layers is not None:

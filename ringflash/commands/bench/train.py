@@ -116,17 +116,23 @@ def _shares(case: str, entrant: str, found: Breakdown) -> Iterator[Figure]:
 
 
 def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
-    on_gpu = default_device().type == "cuda"
+    on_gpu, config = default_device().type == "cuda", models.config_of(models.LLAMA_1B, options.model)
     for variant in options.variants:
         yield Entrant("ringflash", variant=None if variant == "plain" else variant)
     for peer, library in {"liger": "Liger", "compiled": "compiled"}.items():
-        if peer in options.peers and liger.can_run():
-            fastest = next(filter(flash_attention.installed, flash_attention.MODULES), None)
-            yield Entrant(library, fastest or ("flex" if packed else "cudnn"))
-        elif peer in options.peers:
+        if peer not in options.peers:
+            continue
+        if not liger.can_run():
             print(f"Left out {library}: it needs a GPU, and pip install liger-kernel.", file=sys.stderr)
+        elif library == "Liger" and not liger.knows(config):
+            print(f"Left out Liger: it has no kernels for {config.model_type}.", file=sys.stderr)
+        else:
+            fastest = next(filter(flash_attention.installed, flash_attention.MODULES), None)
+            yield Entrant(
+                library, fastest or ("flex" if packed or not models.takes_sdpa(config) else "cudnn")
+            )
     for kernel, runs in {"cudnn": on_gpu, "flash": not (on_gpu and packed)}.items():
-        if kernel in options.peers and runs:
+        if kernel in options.peers and runs and models.takes_sdpa(config):
             yield Entrant("stock", kernel)
         elif kernel in options.peers:
             print(f"Left out {kernel}: it cannot run this case here.", file=sys.stderr)

@@ -121,6 +121,13 @@ def test_whole_models_are_timed_beside_stock(tmp_path):
     assert entrants(found) == {"ringflash", "stock, eager", "stock, sdpa"}
 
 
+def test_a_model_without_sdpa_is_timed_without_the_stock_peers(tmp_path, capsys):
+    config_of("gpt_oss", head_dim=64, initializer_range=0.02).save_pretrained(tmp_path)
+    options = ["--tokens", "32", "--steps", "1", "--peers", "flash"]
+    assert entrants(figures(tmp_path, "train", "--model", str(tmp_path), *options)) == {"ringflash"}
+    assert "Left out flash" in capsys.readouterr().err
+
+
 def test_a_step_with_adapters_shows_where_its_time_goes(tmp_path, monkeypatch):
     config_of(head_dim=64, initializer_range=0.02).save_pretrained(tmp_path)
     trained, step = set(), models.step
