@@ -121,7 +121,7 @@ def _steps(
     """Every entrant checkpoints all layers. The learning rate is 0, so each step is the same."""
     first_steps = {}
     peer = next(filter(flash_attention.installed, flash_attention.MODULES), None)
-    peers = {f"Liger, {peer}": None} if peer and liger.can_run() else {}
+    peers = {f"Liger, {peer}": None} if peer and liger.can_run() and liger.knows(pretrained.config) else {}
     for name, tolerance in (entrants | {EXACT: 0.0} | peers).items():
         with ExitStack() as stack:
             if tolerance is None:
