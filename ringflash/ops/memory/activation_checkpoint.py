@@ -37,7 +37,7 @@ class ActivationCheckpoint:
         if not torch.is_grad_enabled():
             return layer(*inputs)
         if torch.compiler.is_compiling() and not self.offload:
-            return checkpoint(layer, *inputs, use_reentrant=False, context_fn=_keeping_attention)
+            return checkpoint(layer, *inputs, use_reentrant=False, context_fn=_kept_results)
         return self._uncompiled(layer, *inputs)
 
     @torch.compiler.disable
@@ -61,9 +61,14 @@ def allowing_side_effects() -> AbstractContextManager[object]:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
-def _keeping_attention() -> Any:
-    """Tells torch.compile to keep attention's results. It recomputes only what else backward needs."""
-    return create_selective_checkpoint_contexts([torch.ops.ringflash.attention.default])
+def _kept_results() -> Any:
+    """Tells torch.compile what not to recompute: attention, and a whole tensor's maximum.
+
+    A float8 matmul scales each operand by its maximum, which is one number but takes a pass to find.
+    """
+    return create_selective_checkpoint_contexts(
+        [torch.ops.ringflash.attention.default, torch.ops.aten.max.default]
+    )
 
 
 def _hold(tensor: Tensor) -> Kept:

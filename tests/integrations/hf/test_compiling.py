@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import ringflash
 from ringflash.integrations import hf
 from ringflash.ops import autograd
+from ringflash.ops.memory.activation_checkpoint import ActivationCheckpoint
 from tests import ranks
 from tests.integrations.hf.models import (
     assert_same,
@@ -84,6 +85,19 @@ def test_experts_are_taken_whole_unless_transformers_collects_their_routers_logi
     )
     compiled(model, fullgraph=not has_router_loss)
     assert_same(*(step(x, flattened(BATCHES[0])) for x in (model, uncompiled)), 0.05)
+
+
+def test_a_compiled_checkpoint_keeps_the_maxima_that_scale_float8():
+    def layer(x):
+        return (x / x.detach().abs().max()).sin()
+
+    checkpoint = ActivationCheckpoint()
+    run = torch.compile(lambda x: checkpoint(layer, x), backend="aot_eager", fullgraph=True)
+    loss = run(torch.randn(8, requires_grad=True)).sum()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    operations = {x.name for x in profile.events()}
+    assert "aten::cos" in operations and "aten::max" not in operations
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
