@@ -26,25 +26,27 @@ def rows_of(
 
 
 @triton.jit
+def norms(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The norm of each group's shares. A query gave some keys `weight`, of the `total` of its keys so far."""
+    root = tl.rsqrt(tl.maximum(total, 1e-30))  # This takes half the instructions of a division.
+    share = tl.minimum(weight * root * root, 1.0)  # A sum that overflowed gives 1, not NaN.
+    return tl.sqrt(tl.sum((share * share).reshape(share.shape[0] // _GROUP, _GROUP), 1))
+
+
+@triton.jit
 def add(
     rows: tl.tensor,
-    weight: tl.tensor,
-    total: tl.tensor,
+    shares: tl.tensor,
     first: tl.tensor,
     n_keys: tl.tensor,
     KEYS: tl.constexpr,
     exists: tl.tensor = True,
 ) -> None:
-    """Add KEYS keys from `first` on. Each query gave them `weight`, out of the `total` of its keys so far.
-
-    Keys that straddle two tiles add to both, each with half of the square.
-    """
-    root = tl.rsqrt(tl.maximum(total, 1e-30))  # This takes half the instructions of a division.
-    share = tl.minimum(weight * root * root, 1.0)  # A sum that overflowed gives 1, not NaN.
-    norms = tl.sqrt(tl.sum((share * share).reshape(share.shape[0] // _GROUP, _GROUP), 1))
+    """Add the `norms` of KEYS keys from `first` on. If they straddle two tiles, each gets half the square."""
     low = tl.minimum(first, n_keys - 1).to(tl.uint32) // _KEYS
     high = (tl.minimum(first + KEYS, n_keys) - 1).to(tl.uint32) // _KEYS
-    amounts = (norms * tl.where(low == high, _UNIT, _UNIT * 0.5**0.5)).to(tl.int32) + 2
+    amounts = (shares * tl.where(low == high, _UNIT, _UNIT * 0.5**0.5)).to(tl.int32) + 2
     wanted = exists & (amounts > 0)  # Gluon does not broadcast a scalar mask.
     tl.atomic_add(rows + low, amounts, wanted, sem="relaxed")
-    tl.atomic_add(rows + high, amounts, wanted & (low != high), sem="relaxed")
+    if low != high:
+        tl.atomic_add(rows + high, amounts, wanted, sem="relaxed")

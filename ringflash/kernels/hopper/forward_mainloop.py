@@ -16,6 +16,7 @@ from ringflash.kernels.hopper.forward_softmax import (
     add_shares,
     key_tile,
     loop_args,
+    share_norms,
     softmax,
 )
 from ringflash.kernels.hopper.forward_state import Outputs, load_output, load_sums, query_tile, store
@@ -39,6 +40,7 @@ LARGEST_SUM = gl.constexpr(2.0**64)
 class Accumulators(NamedTuple):
     m: gl.tensor
     l: gl.tensor  # (64, 4): the share of each of a row's threads
+    added: gl.tensor  # (64, 4): what the last tile added to `l`
     top: gl.tensor  # (64, 4): the bits of each thread's largest weight under a frozen maximum
     o: gl.tensor
     p: gl.tensor  # the weights that are not yet in `o`; see `_carried`
@@ -57,7 +59,7 @@ def consume(
     BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
     WIDTH: gl.constexpr = pipes.v.slots.shape[4]
     none, no_weights = thread_sums(zeros(BLOCK_N)), _carried(zeros(BLOCK_N), pipes, mod)
-    acc = Accumulators(row_sums(none, BLOCK_N), none, none.to(gl.int32), zeros(WIDTH), no_weights)
+    acc = Accumulators(row_sums(none, BLOCK_N), none, none, none.to(gl.int32), zeros(WIDTH), no_weights)
     nth, n, more = 0, attempt.first_tile, True
     if WG == 1:
         _pass_turn(pipes, WG)
@@ -77,7 +79,6 @@ def consume(
         s = warpgroup_mma_wait(1, deps=[s])
         pipeline.release(pipes.k, n, more)
         p, m, l, added, decay = softmax(s, m, l, loop, keys, pipes, mod, n, TRACK_MAX)
-        add_shares(call, loop, pipes, n, added, l, more & (attempt.number == 0))
         pipeline.wait_full(pipes.k, n + 1, n + 1 < loop.end)
         o = warpgroup_mma_wait(0, deps=[pv])
         pipeline.release(pipes.v, n - 1, nth > 0)
@@ -87,12 +88,14 @@ def consume(
             _finish(call, pipes, outputs, acc, o, flags, attempt, nth - 1, MAY_FREEZE, VALUE_DIM, WG)
 
         o = load_output(outputs, q_tile, more & (call.has_state > 0), decay, WIDTH, VALUE_DIM)
-        acc, frozen_from = Accumulators(m, l, none.to(gl.int32), o, p), loop.end
+        acc, frozen_from = Accumulators(m, l, added, none.to(gl.int32), o, p), loop.end
         if MAY_FREEZE:
             frozen_from -= gl.where(attempt.number == 0, task.freezable, 0)
         acc = _mainloop(acc, loop, shared, n + 1, frozen_from, TRACK_MAX, WG)
         if MAY_FREEZE:
             acc = _mainloop(acc, loop, shared, frozen_from, loop.end, FREEZE_MAX, WG)
+        shares = share_norms(call, pipes, acc.added, acc.l)
+        add_shares(call, loop, pipes, loop.end - 1, shares, more & (attempt.number == 0))
         pipeline.release(pipes.q, q_item)
         nth, n = nth + 1, loop.end
     if WG == 0:
@@ -110,22 +113,29 @@ def _mainloop(
     MODE: gl.constexpr,
     WG: gl.constexpr,
 ) -> Accumulators:
-    """Tile n's Q @ K.T and softmax overlap tile n - 1's P @ V."""
+    """Tile n's Q @ K.T and softmax overlap tile n - 1's P @ V.
+
+    A tile's shares are computed one tile late, so that their chain of shuffles hides among the exponentials.
+    They are added another tile later, while the warps would only wait for Q @ K.T.
+    """
     call, pipes, _, mod, _, _, attempt = shared
-    m, l, top, o, p = acc
+    m, l, added, top, o, p = acc
+    shares = share_norms(call, pipes, added, l)
     for n in range(begin, end):
         q = pipeline.tile(
             pipes.q, loop.q_item + (pipeline.unhoistable_zero(n) if pipes.k.slots.shape[0] == 1 else 0)
         )
         s, pv = _start_matmuls(q, p, o, pipes, n, True, WG)
+        add_shares(call, loop, pipes, n - 2, shares, (attempt.number == 0) & (n > begin))
         keys = key_tile(loop, pipes, mod, n)
         s = warpgroup_mma_wait(1, deps=[s])
         pipeline.release(pipes.k, n)
+        last_added, last_l = added, l
         w, m, l, added, decay = softmax(s, m, l, loop, keys, pipes, mod, n, MODE)
         if MODE == FREEZE_MAX and not pipes.k.slots.dtype.is_fp8():  # FP8's own error hides this one.
             # As integers, one instruction takes the largest of three.
             top = gl.maximum(top, gl.max(by_thread(w.to(gl.int32, bitcast=True)), 2))
-        add_shares(call, loop, pipes, n, added, l, attempt.number == 0)
+        shares = share_norms(call, pipes, last_added, last_l)
         # This wait is a branch, which stops the compiler from moving the next one above the softmax.
         pipeline.wait_full(pipes.k, n + 1, n + 1 < loop.end)
         o = warpgroup_mma_wait(0, deps=[pv])
@@ -133,7 +143,8 @@ def _mainloop(
         p = _carried(w, pipes, mod)
         if MODE == TRACK_MAX:
             o *= by_row(decay, o)
-    return Accumulators(m, l, top, o, p)
+    add_shares(call, loop, pipes, end - 2, shares, (attempt.number == 0) & (end > begin))
+    return Accumulators(m, l, added, top, o, p)
 
 
 @gluon.jit

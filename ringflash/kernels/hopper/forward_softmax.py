@@ -137,18 +137,21 @@ def softmax(
 
 
 @gluon.jit
-def add_shares(
-    call: Launch,
-    loop: LoopArgs,
-    pipes: Pipelines,
-    n: gl.tensor,
-    added: gl.tensor,
-    l: gl.tensor,
-    exists: gl.tensor,
-) -> None:
-    """Record tile n's shares, if backward will sample."""
+def share_norms(call: Launch, pipes: Pipelines, added: gl.tensor, l: gl.tensor) -> gl.tensor:
+    """`tile_shares.norms` of a tile that added this to `l`, if backward will sample."""
+    norms = 0
     if call.shares is not None:
         BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
-        weight, total = row_sums(added, BLOCK_N), row_sums(l, BLOCK_N)
+        norms = tile_shares.norms(row_sums(added, BLOCK_N), row_sums(l, BLOCK_N))
+    return norms
+
+
+@gluon.jit
+def add_shares(
+    call: Launch, loop: LoopArgs, pipes: Pipelines, n: gl.tensor, norms: gl.tensor, exists: gl.tensor
+) -> None:
+    """Record tile n's `share_norms`."""
+    if call.shares is not None:
+        BLOCK_N: gl.constexpr = pipes.k.slots.shape[3]
         first = first_key(loop.kv_range, loop.end, n, BLOCK_N)
-        tile_shares.add(loop.shares, weight, total, first, call.n_keys, BLOCK_N, exists)
+        tile_shares.add(loop.shares, norms, first, call.n_keys, BLOCK_N, exists)

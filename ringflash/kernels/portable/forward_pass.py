@@ -117,7 +117,7 @@ def forward_kernel(
             weight = tl.sum(p, 1)
             m, l = m_new, l * decay + weight
             if shares is not None:
-                tile_shares.add(own_shares, weight, l, start, n_keys, BLOCK_N)
+                tile_shares.add(own_shares, tile_shares.norms(weight, l), start, n_keys, BLOCK_N)
             v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
             o = matmul(score_mod.dropped(p, mod, query, key), v, o * decay[:, None])
 
