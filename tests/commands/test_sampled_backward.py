@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from ringflash.commands import main as command_line
 from ringflash.commands.options import parse
 from ringflash.commands.train.options import Options
+from ringflash.commands.verify import command as verify
 from tests import ranks
 from tests.commands.bench.test_commands import entrants, figures
 from tests.commands.train import runs
@@ -93,6 +94,19 @@ def test_verify_shows_the_share_kept_and_the_errors(recipe):
 
     (kept, sampling, rounding, _), tight = percentages(0.5), percentages(1e-6)
     assert kept < tight[0] and sampling > 2 * tight[1] and rounding > 0
+
+
+def test_verify_says_why_nothing_is_skipped(recipe, capsys):
+    command_line._run(["verify", recipe, "--ranks", "1", "--tokens", "64", "--sampled-backward"])
+    assert (
+        "100% of attention's tiles. Attention is flat, or its calls on 1 rank(s)" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(("gpus", "flag", "expected"), [(1, True, 1), (8, True, 8), (8, False, 2)])
+def test_verify_samples_on_the_ranks_that_train_would_start(gpus, flag, expected, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert verify.Options(model="any", sampled_backward=flag).ranks == expected
 
 
 def test_verify_refuses_weights_that_would_be_random(tmp_path):

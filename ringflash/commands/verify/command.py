@@ -36,8 +36,9 @@ class Options(Checked):
     recipe: str | None = None
     model: str | None = None
     """A model's name or folder. Default: the recipe's."""
-    ranks: int = 2
-    """Processes to start on this machine. They share its GPUs if there are too few."""
+    ranks: int | None = None
+    """Processes to start on this machine. They share its GPUs if there are too few.
+    Default: 2, or with --sampled-backward as for train."""
     tokens: Annotated[int, Limits(at_least=16)] | None = None
     """The text tokens of the sample, which has three packed documents, and images if the model takes them.
     Default: 256, or with --sampled-backward as for train."""
@@ -57,6 +58,8 @@ class Options(Checked):
     """Make each folder of data one document."""
 
     def __post_init__(self) -> None:
+        if self.ranks is None:  # Whether a call is sampled depends on each rank's share of it.
+            object.__setattr__(self, "ranks", training.Options().ranks if self.sampled_backward else 2)
         super().__post_init__()
         if not (self.model or self.recipe):
             raise ValueError("--model is required, unless a recipe gives it.")

@@ -80,9 +80,11 @@ def comparison(run: training.Options, ring: Ring) -> str:
     reference, exact = gradient("float32", False), gradient("bfloat16", False)
     sampled = gradient("bfloat16", run.sampled_backward)
     documents = int((batch["position_ids"] == 0).sum())
+    why = f" Attention is flat, or its calls on {ring.size} rank(s) are too small to gain by sampling."
     return (
         f"The first sequence has {batch['input_ids'].numel():,} tokens in {documents:,} document(s).\n"
-        f"The sampled backward pass computes {sampled.kept:.0%} of attention's tiles.\n"
+        f"The sampled backward pass computes {sampled.kept:.0%} of attention's tiles."
+        f"{why if sampled.kept == 1 else ''}\n"
         "The relative error of the whole gradient:\n"
         f"  from sampling, in bfloat16    {sampled.error(exact):7.2%}\n"
         f"  from bfloat16, against fp32   {exact.error(reference):7.2%}\n"
