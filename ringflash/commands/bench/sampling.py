@@ -134,6 +134,7 @@ def _steps(
             optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
             steps = [models.step(model, optimizer, batch) for _ in range(1 + rounds)]
         first_steps[name] = steps[0][1]
-        models.check_first_steps(case, first_steps, 0.02)
+        models.check_first_steps(case, {who: {"loss": x["loss"]} for who, x in first_steps.items()}, 0.02)
+        models.check_first_steps(case, first_steps, 0.02 + 2 * max(entrants.values()))  # Sampling adds noise.
         seconds = statistics.median(step[0] for step in steps[1:])
         yield Figure(case, name, "tokens/s of a step", batch["input_ids"].numel() / seconds)
