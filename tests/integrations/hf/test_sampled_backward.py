@@ -14,7 +14,9 @@ IDS = torch.randint(3, 60, (1, 768), generator=torch.Generator().manual_seed(0))
 
 
 def peaked_model(family="llama"):
-    return peaked.attending_nearby(build(family, max_position_embeddings=768, attention_bias=True))
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    model = build(family, max_position_embeddings=768, attention_bias=True, rope_parameters=rope)
+    return peaked.attending_nearby(model)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

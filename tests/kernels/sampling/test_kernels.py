@@ -47,6 +47,18 @@ def random_levels(seed):
         yield drawn
 
 
+def first_output_throughout():
+    """Later calls get the first one's output. If few rows are drawn, its rounding can outweigh their dQ."""
+    outputs = []
+
+    def swap(forward_pass, call):
+        out, *rest = forward_pass(call)
+        outputs.append(out.detach())
+        return [outputs[0].to(out.dtype, copy=True), *rest]
+
+    return autograd.intercept(swap)
+
+
 def recorded_shares(q, k, v, **options):
     """The share that forward recorded for each tile, as (batch, heads, tiles of queries, tiles of keys)."""
     records = []
@@ -83,7 +95,7 @@ def test_any_call_keeps_its_output_and_computes_the_tiles_that_eager_does(backen
 
     def run(*tensors, **options):
         exact = peaked.results(*tensors, **options)
-        with random_levels(1):
+        with random_levels(1), first_output_throughout():
             found = peaked.results(*tensors, **options, sampled_backward=True)
             widened = (None if x is None else x.float() for x in tensors)
             expected = peaked.results(*widened, **options | {"backend": "eager"}, sampled_backward=True)
