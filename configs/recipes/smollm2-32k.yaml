@@ -1,5 +1,5 @@
 # SmolLM2, extended from 8,192 to 32,768 tokens on one GPU: the model on which docs/sampled-backward.md is measured.
-# That page says how to fill src/, and how to go on to 131,072 tokens.
+# `scripts/measure FOLDER sampled` fills src/ with torch's source code, runs this, and goes on to 131,072 tokens.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rope_scaling: {rope_type: yarn, attention_factor: 1.0}
 tokens: 32768

@@ -136,7 +136,9 @@ def draw(title: str, figures: Sequence[Figure], path: str) -> None:
             panel.set(xlabel=metric, xmargin=0.12)
         panels[0].set_yticks([row + 0.4 for row in range(len(cases))], cases)
         panels[0].invert_yaxis()
-        canvas.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
+        canvas.legend(
+            bars.values(), bars, loc="outside lower center", ncols=1 + 2 * len(metrics), frameon=False
+        )
         canvas.suptitle(title)
         canvas.savefig(path, dpi=120)
 
