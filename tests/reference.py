@@ -1,5 +1,6 @@
 """Dense attention, which shares no code with the product, and the rule that results are held to."""
 
+import importlib.util
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,13 @@ from torch.nn.functional import pad
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
-BACKENDS = ["eager", "portable", *["hopper"] * HOPPER]
+CUDNN = (
+    GPU
+    and torch.cuda.get_device_capability() in [(9, 0), (10, 0), (10, 3)]
+    and importlib.util.find_spec("cudnn") is not None
+)
+BACKENDS = ["eager", "portable", *["hopper"] * HOPPER]  # These take every option.
+ALL_BACKENDS = BACKENDS + ["cudnn"] * CUDNN
 HALF = torch.bfloat16 if GPU else torch.float16  # Triton's interpreter cannot compute in bfloat16
 BLOCK = 128  # rows that are judged together
 

@@ -80,3 +80,8 @@ def checked_tolerance(sampled_backward: bool | float) -> float:
             f"least 0 and less than 1, such as {DEFAULT_TOLERANCE}."
         )
     return float(sampled_backward)
+
+
+def error_summary(error: Exception) -> str:
+    """Another library's error in one line. A compiler's last line is the one that names the cause."""
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"

@@ -144,7 +144,7 @@ class BackwardAccumulator:
         levels: Tensor | None = None,
     ) -> None:
         """Add one block's share to dq, and to its `dk` and `dv`; see `Gradients`."""
-        if not (k.numel() and self._dq.numel()):
+        if not (k.numel() and self._queries.q.numel()):
             return
         if self._params.fp8:
             k = _fp8().dequantize(k, dk.shape[3], self._queries.dtype, True)

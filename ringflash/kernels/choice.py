@@ -8,13 +8,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ringflash.base.masks.spec import MaskSpec
+from ringflash.base.checks import error_summary
 from ringflash.kernels import tuning
-from ringflash.kernels.contract import AttentionParams, Backend, BackwardInputs
-from ringflash.kernels.local import LocalAttention
+from ringflash.kernels.contract import BACKENDS, AttentionParams, Backend
+from ringflash.kernels.trial import Trial
 
-BACKENDS = ("hopper", "portable", "eager")  # fastest first
 RUN_ON_HOPPER = ("3.6.0", "3.7.1", "3.9.0")  # the Triton versions under which `hopper` has passed its tests
+_PLAIN = AttentionParams(scale=1.0)
 
 
 def checked_backend(backend: str | None, names: tuple[str, ...] = BACKENDS) -> str | None:
@@ -29,44 +29,53 @@ def is_fp8(precision: str | None) -> bool:
     return precision == "fp8"
 
 
-def choose_backend(q: Tensor, v: Tensor, name: str | None = None, fp8: bool = False) -> Backend:
-    """The back end called `name`, or the fastest that takes these inputs."""
-    if fp8:
+def choose_backend(
+    q: Tensor, v: Tensor, name: str | None = None, params: AttentionParams = _PLAIN
+) -> Backend:
+    """The back end called `name`, or the fastest that takes these inputs and options."""
+    if params.fp8:
         _check_fp8(q, v, name)
     if name is None:
-        return _load(_fastest(q, v, fp8) if q.is_cuda else "eager")
-    if (reason := refusal(name, q, v)) is not None:
+        return _load(_fastest(q, v, params) if q.is_cuda else "eager")
+    if (reason := refusal(name, q, v, params=params)) is not None:
         raise ValueError(f"The {name} back end cannot run this call: {reason}.")
     return _load(name)
 
 
-def refusal(name: str, q: Tensor, v: Tensor, chosen: bool = True) -> str | None:
-    """Why this back end cannot take these inputs, or None.
+def refusal(
+    name: str, q: Tensor, v: Tensor, chosen: bool = True, params: AttentionParams = _PLAIN
+) -> str | None:
+    """Why this back end cannot take these inputs and options, or None.
 
-    If the back end is broken and the user has not `chosen` it by name, this also warns once.
+    Unless the user has `chosen` it by name, this also warns once if the back end is broken, or if it is
+    `cudnn` on a GPU that has nothing else as fast.
     """
-    if (fault := _import_fault(name)) is None:
-        reason = _load(name).refusal(q, v)
-        if reason is not None or name != "hopper":
-            return reason
-        fault = _hopper_fault(q.device, q.dtype, q.shape[3], v.shape[3])
-    if fault is not None and not chosen:
-        warn_once(f"ringflash does without its {name} back end, and is slower: {fault}.")
-    return fault
+    fault = _import_fault(name)
+    reason = fault or _load(name).refusal(q, v, params)
+    if reason is None and _needs_trial(name):
+        reason = fault = _trial_fault(name, Trial.like(q, v, params))
+    if reason is not None and not chosen and (fault or _is_only_fast_one(name, q.device)):
+        warn_once(f"ringflash does without its {name} back end, and is slower: {reason}.")
+    return reason
 
 
 def explain(
-    device: torch.device, dtype: torch.dtype, head_size: int, name: str | None = None, fp8: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    group: int,  # query heads for each KV head
+    name: str | None = None,
+    fp8: bool = False,
 ) -> str:
     """Name the back end for these inputs, and say why. Raises if `name` asks for one that cannot run."""
-    x = torch.zeros(1, 1, 1, head_size, dtype=dtype, device=device)
-    chosen = choose_backend(x, x, name, fp8).NAME
+    q, v = (torch.zeros(1, 1, heads, head_size, dtype=dtype, device=device) for heads in (group, 1))
+    chosen = choose_backend(q, v, name, _PLAIN._replace(fp8=fp8)).NAME
     if name is not None or fp8:
         return f"the {chosen} back end{' in FP8' if fp8 else ''}, as asked"
     if device.type != "cuda":
         return f"the {chosen} back end, since there is no GPU"
     passed_over = [
-        f" (not {faster}: {refusal(faster, x, x)})" for faster in BACKENDS[: BACKENDS.index(chosen)]
+        f" (not {faster}: {refusal(faster, q, v)})" for faster in BACKENDS[: BACKENDS.index(chosen)]
     ]
     return f"the {chosen} back end{''.join(passed_over)}"
 
@@ -80,9 +89,9 @@ def warn_of_eager(reason: str) -> None:
         )
 
 
-def _fastest(q: Tensor, v: Tensor, fp8: bool) -> str:
-    for name in (*_tuned(q, v, fp8), "hopper", "portable"):
-        if (reason := refusal(name, q, v, chosen=False)) is None:
+def _fastest(q: Tensor, v: Tensor, params: AttentionParams) -> str:
+    for name in (*_tuned(q, v, params.fp8), *BACKENDS[:-1]):
+        if (reason := refusal(name, q, v, False, params)) is None:
             return name
     warn_of_eager(str(reason))
     return "eager"
@@ -112,44 +121,34 @@ def _import_fault(name: str) -> str | None:
     try:
         _load(name)
     except Exception as error:  # Gluon is experimental: a new Triton may break it in any way
-        return f"it cannot be imported ({_summary(error)})"
+        return f"it cannot be imported ({error_summary(error)})"
     return None
 
 
 @functools.cache
-def _hopper_fault(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> str | None:
-    """Under a Triton that we have not run, `hopper` must first agree with `portable` on a small input."""
-    version = importlib.import_module("triton").__version__
-    if version in RUN_ON_HOPPER:
-        return None
-    want = _trial(_load("portable"), device, dtype, dim, value_dim)
+def _trial_fault(name: str, trial: Trial) -> str | None:
+    """Run the trial on this back end and on `portable`, and say what is wrong if they disagree."""
+    want = trial.results(_load("portable"))
     try:
-        got = _trial(_load("hopper"), device, dtype, dim, value_dim)
+        got = trial.results(_load(name))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return f"it fails under Triton {version} ({_summary(error)})"
+        return f"it fails on a small input ({error_summary(error)})"
     agree = all((a - b).norm() <= 0.02 * b.norm() for a, b in zip(got, want, strict=True))
-    return None if agree else f"its results are wrong under Triton {version}"
+    return None if agree else "its results are wrong on a small input"
 
 
-def _trial(
-    backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int
-) -> list[Tensor]:
-    tokens, generator = 601, torch.Generator(device).manual_seed(0)
-    q, k, v, dout = (
-        torch.randn(1, tokens, *shape, generator=generator, device=device, dtype=dtype)
-        for shape in ((4, dim), (2, dim), (2, value_dim), (4, value_dim))
-    )
-    local = LocalAttention(MaskSpec(True, documents=((70, 531),)), 1, tokens, tokens, device)
-    params = AttentionParams(dim**-0.5)
-    result = local.forward(q, k, v, params, backend)
-    gradients = local.backward(BackwardInputs(q, k, v, result, dout, None), params, backend)
-    return [x.float() for x in (*result, *gradients[:3])]
+def _is_only_fast_one(name: str, device: torch.device) -> bool:
+    return name == "cudnn" and importlib.import_module("ringflash.kernels.cudnn.library").is_blackwell(device)
 
 
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+@functools.cache
+def _needs_trial(name: str) -> bool:
+    """We have not run `cudnn`'s kernels for Blackwell, nor `hopper` under every Triton."""
+    if name == "hopper":
+        return importlib.import_module("triton").__version__ not in RUN_ON_HOPPER
+    return name == "cudnn"
 
 
 @functools.cache

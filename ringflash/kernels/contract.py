@@ -5,13 +5,16 @@ scores, maxima and log-sum-exps are in base 2: multiplied by log2(e).
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 
 from ringflash.base.masks.spec import BlockMask
 from ringflash.base.masks.tile_order import TILE
+
+BackendName = Literal["hopper", "cudnn", "portable", "eager"]  # fastest first; each is a module beside this
+BACKENDS: tuple[str, ...] = get_args(BackendName)
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LOG2_E = math.log2(math.e)
@@ -106,7 +109,7 @@ class Gradients(NamedTuple):
     Each is contiguous, except in a ring: there a head's dk and dv lie side by side in one contiguous tensor.
     """
 
-    dq: Tensor
+    dq: Any  # what `Backend.new_query_sums` returned
     dk: Tensor
     dv: Tensor
 
@@ -121,8 +124,8 @@ class Backend(Protocol):
 
     NAME: str
 
-    def refusal(self, q: Tensor, v: Tensor) -> str | None:
-        """Why these inputs cannot run here, if they cannot."""
+    def refusal(self, q: Tensor, v: Tensor, params: AttentionParams) -> str | None:
+        """Why these inputs and options cannot run here, if they cannot."""
 
     def forward(
         self,
@@ -158,10 +161,10 @@ class Backend(Protocol):
     ) -> None:
         """Add this block's share to the gradients."""
 
-    def new_query_sums(self, q: Tensor) -> Tensor:
-        """Allocate zeros for `Gradients.dq`. The back end chooses their layout."""
+    def new_query_sums(self, q: Tensor) -> Any:
+        """Start `Gradients.dq` at zero. The back end chooses its form."""
 
-    def rounded(self, total: Tensor, factor: float, q: Tensor) -> Tensor:
+    def rounded(self, total: Any, factor: float, q: Tensor) -> Tensor:
         """`Gradients.dq` times `factor`, rounded once, in the shape and dtype of `q`."""
 
 

@@ -38,7 +38,7 @@ class _Tile(NamedTuple):
     hidden: Tensor | None  # bool (batch, 1, rows, columns): the masked pairs, or None if there are none
 
 
-def refusal(q: Tensor, v: Tensor) -> str | None:
+def refusal(q: Tensor, v: Tensor, params: AttentionParams) -> str | None:
     return None
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ringflash.base import textfiles
+from ringflash.kernels.contract import BACKENDS
 
 FORMAT = 1
 SIZES, WARPS, STAGES, RESIDENTS = (16, 32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4, 5), range(1, 9)
@@ -25,7 +26,7 @@ Setting = str | tuple[int, ...]  # a back end's name, or the fields of a kernel'
 _ALLOWED: dict[str, Any] = {
     **dict.fromkeys(["forward", "dq", "dkdv"], (SIZES[:-1], SIZES[:-1], WARPS, STAGES)),
     "decode": (SIZES, WARPS, STAGES, RESIDENTS),
-    "backend": ("hopper", "portable", "eager"),
+    "backend": BACKENDS,
 }
 _on_trial: dict[str, Setting] = {}
 

@@ -71,7 +71,7 @@ def attention(
         sampled_backward: compute a weighted sample of backward's tiles, which leaves the gradients unbiased.
             It is True or a tolerance: the relative L2 error to expect in each of dQ, dK and dV. True is 0.02.
         return_lse: also return the log-sum-exp, fp32 (batch, heads, tokens), differentiable.
-        backend: "hopper", "portable" or "eager". The default is the fastest that fits.
+        backend: "hopper", "cudnn", "portable" or "eager". The default is the fastest that fits.
 
     Returns:
         The output, (batch, tokens, heads, dim of v). A query that sees no key gives zeros.

@@ -71,7 +71,7 @@ class Call(NamedTuple):
             fp8=self.fp8,
             tolerance=self.tolerance,
         )
-        backend = choose_backend(self.q, self.v, self.backend, self.fp8)
+        backend = choose_backend(self.q, self.v, self.backend, params)
         if self.tolerance and deterministic and backend.NAME == "hopper":
             raise ValueError(
                 "The hopper back end cannot make sampled_backward deterministic, which `deterministic` or "

@@ -16,7 +16,7 @@ from tests.reference import HOPPER, inputs
 
 
 def forget():
-    for cached in (choice._hopper_fault, choice._import_fault, choice.warn_once):
+    for cached in (choice._trial_fault, choice._needs_trial, choice._import_fault, choice.warn_once):
         cached.cache_clear()
 
 
@@ -49,15 +49,14 @@ def doubles_dq(queries, keys, params, dout, stats, sums):
     ("backward", "fault"),
     [
         (eager.backward, None),
-        (fails_to_compile, "fails under Triton .*PassManager"),
+        (fails_to_compile, "fails on a small input .*PassManager"),
         (doubles_dq, "results are wrong"),
     ],
 )
 def test_under_a_new_triton_hopper_must_first_agree_with_portable(untried, monkeypatch, backward, fault):
     def stand_in(name):
-        return SimpleNamespace(
-            **vars(eager) | {"NAME": name} | ({"backward": backward} if name == "hopper" else {})
-        )
+        own = {"hopper": {"backward": backward}, "cudnn": {"refusal": lambda *_: "no"}}
+        return SimpleNamespace(**vars(eager) | {"NAME": name} | own.get(name, {}))
 
     monkeypatch.setattr(choice, "_load", stand_in)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -10,9 +10,9 @@ import triton
 import ringflash
 from ringflash.commands.plan.documents import log_normal_documents
 from tests import sampled
-from tests.reference import BACKENDS, assert_matches, differentiate, inputs, visible
+from tests.reference import ALL_BACKENDS, assert_matches, differentiate, inputs, visible
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKENDS[1:])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ALL_BACKENDS[1:])]
 random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
@@ -26,6 +26,8 @@ def last(results, tokens):
 
 @pytest.mark.large
 def test_offsets_past_32_bits_reach_the_last_document(backend):
+    if backend == "cudnn":
+        pytest.skip("cudnn refuses tensors of this size")
     tensors = [random(1, 532_480, 32, 128) for _ in range(4)]
     results = last(results_of(backend, *tensors, causal=True, documents=[1024] * 520), 1024)
     assert_matches(results, *(x[:, -1024:] for x in tensors), visible(1024, causal=True))

@@ -10,9 +10,25 @@ from hypothesis import strategies as st
 
 import ringflash
 from tests import calls
-from tests.reference import BACKENDS, DEVICE, GPU, HALF, assert_matches, differentiate, inputs, visible
+from tests.reference import (
+    ALL_BACKENDS,
+    BACKENDS,
+    DEVICE,
+    GPU,
+    HALF,
+    HOPPER,
+    assert_matches,
+    differentiate,
+    inputs,
+    visible,
+)
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+on_full_back_ends = pytest.mark.parametrize("backend", BACKENDS)  # for what `cudnn` refuses
+
+
+@pytest.fixture(params=ALL_BACKENDS)
+def backend(request):
+    return request.param
 
 
 def results_of(backend, *tensors, **options):
@@ -39,6 +55,7 @@ KINDS = [pytest.param(kind, marks=pytest.mark.gpu_gate if kind in GATE_KINDS els
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=calls.kind_name)
+@on_full_back_ends
 def test_any_call_matches(backend, kind):
     if not calls.takes(backend, kind):
         pytest.skip("hopper does not take float32")
@@ -71,6 +88,7 @@ def test_any_heads_match(backend, heads):
 
 
 @pytest.mark.parametrize("dims", [(512, 512), (320, 64), (64, 320)])
+@on_full_back_ends
 def test_heads_above_256_match(backend, dims):
     tensors = inputs(70, heads=(2, 1), dims=dims)
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(70, causal=True))
@@ -131,6 +149,7 @@ def test_peaked_attention_matches(backend):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])
+@on_full_back_ends
 def test_a_scale_of_zero_or_less_is_a_real_value(backend, scale):
     tensors = inputs(50)
     results = results_of(backend, *tensors, scale=scale, causal=True)
@@ -168,6 +187,7 @@ def test_empty_tensors_give_empty_or_zero_results(backend, batch, queries, keys)
 
 
 @pytest.mark.gpu
+@on_full_back_ends
 def test_a_batch_of_70000_matches(backend):
     tensors = inputs(4, batch=70_000, heads=(1, 1))  # So many short programs also bring out races.
     assert_matches(results_of(backend, *tensors, causal=True), *tensors, visible(4, causal=True))
@@ -175,6 +195,8 @@ def test_a_batch_of_70000_matches(backend):
 
 @pytest.mark.parametrize("dim", [128, 256, 512] if GPU else [128])
 def test_deterministic_gradients_are_the_same_to_the_bit(backend, dim):
+    if backend == "cudnn" and dim > (256 if HOPPER else 128):
+        pytest.skip("cudnn does not take this head size")
     tensors = inputs(4000 if GPU else 140, heads=(8, 2) if GPU else (2, 1), dims=(dim, dim))
     first = results_of(backend, *tensors, causal=True, deterministic=True)
     torch.use_deterministic_algorithms(True)

@@ -52,7 +52,8 @@ X = torch.zeros(2, 6, 4, 8)
         ({"dropout": 1.0}, "less than 1"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"precision": "fp4"}, "None or 'fp8'"),
-        ({"backend": "cudnn"}, "one of hopper, portable, eager"),
+        ({"backend": "flash"}, "one of hopper, cudnn, portable, eager"),
+        ({"backend": "cudnn"}, "needs a B200, B300, H100 or H200, not cpu"),
         ({"backend": "hopper"}, "needs an H100 or H200, not cpu"),
     ],
 )

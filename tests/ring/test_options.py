@@ -86,23 +86,24 @@ def test_a_window_reaches_across_ranks(window):
     torch.testing.assert_close(ranks.run(4, window_sums, window)[0], expected)
 
 
-def hard_inputs(strategy):
+def hard_inputs(strategy, backend=None):
     ring, documents = ringflash.Ring(), [37, 1, 90, 128]
     layout, seen = ring.layout(270, documents, strategy), visible(270, causal=True, documents=documents)
+    results_of = partial(sharded_results, layout, causal=True, backend=backend)
     q, k, v, dout = tensors = inputs(270)
-    clean = sharded_results(layout, *tensors, causal=True)
+    clean = results_of(*tensors)
 
     changed = [torch.cat([-3 * x[:, :37], x[:, 37:256], math.nan * x[:, 256:]], 1) for x in tensors]
-    results = sharded_results(layout, *changed, causal=True)
+    results = results_of(*changed)
     assert torch.equal(results["out"][:, 37:], clean["out"][:, 37:]), "documents or padding leak"
     assert all(results[name].isfinite().all() for name in ("dq", "dk", "dv"))
 
     owners = layout.gather(torch.full((1, len(layout.positions), 1, 1), ring.rank, device=DEVICE))
     only_one = dout * (owners == ring.size - 1)
-    assert_matches(sharded_results(layout, q, k, v, only_one, causal=True), q, k, v, only_one, seen)
+    assert_matches(results_of(q, k, v, only_one), q, k, v, only_one, seen)
 
     q[..., 0], k[..., :1] = 8, 200 * (owners % 3 - 1)  # Scores differ by hundreds between ranks.
-    assert_matches(sharded_results(layout, *tensors, causal=True), *tensors, seen)
+    assert_matches(results_of(*tensors), *tensors, seen)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

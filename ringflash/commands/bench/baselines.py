@@ -19,6 +19,7 @@ NAMES = {
     "fa3": "FlashAttention 3",
     "fa4": "FlashAttention 4",
     "cudnn": "cuDNN",
+    "cudnn_flex": "cudnn.flex_attention",
     "flash": "FlashAttention 2",
     "efficient": "memory-efficient",
     "flex": "FlexAttention",
@@ -43,6 +44,8 @@ def baseline(name: str, case: Case, device: torch.device) -> Attend | None:
         return partial(unfused, case, options, torch.arange(case.tokens, device=device)) if fits else None
     if name == "flex":
         return None if "dropout" in options or device.type != "cuda" else _flex(case, options, device)
+    if name == "cudnn_flex":
+        return None if options.keys() & {"alibi_slopes", "softcap", "dropout"} else _cudnn_flex(case, device)
     if case.window or options.keys() & {"documents", "alibi_slopes", "softcap"}:
         return None
     return partial(sdpa, SDPA_KERNELS[name], options.get("dropout", 0.0), case.mask.causal)
@@ -76,6 +79,19 @@ def sdpa(kernel: SDPBackend, dropout: float, causal: bool, q: Tensor, k: Tensor,
             k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=True).transpose(1, 2)
+
+
+def _cudnn_flex(case: Case, device: torch.device) -> Attend | None:
+    """The kernels of the `cudnn` back end, through their library's own call."""
+    from ringflash.kernels import cudnn
+    from ringflash.kernels.contract import AttentionParams
+
+    q, k, v, _ = case.inputs(device)
+    if cudnn.refusal(q, v, AttentionParams(scale=1.0)):
+        return None
+    plan = cudnn.library.mask_plan(torch.stack(case.spans)[None].to(device, torch.int32), q, k, v)
+    is_deterministic = "deterministic" in case.switches
+    return partial(cudnn.library.load().flex_attn_func, mask_plan=plan, deterministic=is_deterministic)
 
 
 def _flex(case: Case, options: dict[str, Any], device: torch.device) -> Attend:

@@ -19,7 +19,7 @@ from ringflash.commands.bench.timing import Run, Seconds, default_device, peak_b
 from ringflash.commands.limits import Count
 from ringflash.ops.attention import attention
 
-Baseline = Literal["fa3", "fa4", "cudnn", "flash", "efficient", "flex", "unfused", "none"]
+Baseline = Literal["fa3", "fa4", "cudnn", "cudnn_flex", "flash", "efficient", "flex", "unfused", "none"]
 
 CASES = ("4K", "32K", "128K", "32K,documents", "32K,window=4K")
 OURS = "ringflash"

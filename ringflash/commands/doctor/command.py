@@ -39,7 +39,7 @@ def main(options: Options) -> None:
     _section("Devices", _device(ring.device))
     for warning in nodes.warnings(everyone, bootstrap.sharing_gpus()):
         _say(f"  warning: {warning}")
-    _section("Back end", {"attention": choice.explain(ring.device, dtype, options.head_size)})
+    _section("Back end", {"attention": choice.explain(ring.device, dtype, options.head_size, kernels.GROUP)})
     results = kernels.check_all(ring, dtype, options.head_size)
     _section("Kernels, against float64", results)
     if ring.size > 1:

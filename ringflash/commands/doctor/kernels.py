@@ -13,6 +13,7 @@ from ringflash.ops.attention import attention
 from ringflash.ops.decode import Cache, decode
 from ringflash.ring import Ring
 
+GROUP = 2  # query heads for each KV head
 _DOCUMENTS = [77, 224]  # Neither ends where a tile does.
 _TOKENS = sum(_DOCUMENTS)
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float32: 1e-5}  # relative L2: some three times the usual error
@@ -26,14 +27,14 @@ def check_all(ring: Ring, dtype: torch.dtype, head_size: int) -> dict[str, str]:
     generator = torch.Generator().manual_seed(0)
     q, k, v, dout = (
         torch.randn(1, _TOKENS, heads, head_size, generator=generator).to(ring.device, dtype)
-        for heads in (4, 2, 2, 4)
+        for heads in (2 * GROUP, 2, 2, 2 * GROUP)
     )
     exact = _both_passes(_dense, *(x.cpu().double() for x in (q, k, v, dout)))
     verdicts = {}
     for backend in BACKENDS:
         attend = partial(attention, causal=True, documents=_DOCUMENTS, backend=backend)
         checks = {f"{backend} attention": (partial(_both_passes, attend, q, k, v, dout), exact)}
-        if backend != "hopper":
+        if backend in ("portable", "eager"):
             last_row = {"out": exact["out"][:, -1:]}
             checks[f"{backend} decoding"] = (partial(_last_row, q, k, v, backend), last_row)
         reason = refusal(backend, q, v)

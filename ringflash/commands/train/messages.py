@@ -81,8 +81,8 @@ def describe(options: Options, shape: ModelShape, engine: Engine, ring: Ring, ou
         )
     dtype, is_fp8 = getattr(torch, settings.dtype), options.precision == "fp8"
     if shape.attention:
-        head_size = max(layer.dim for layer in shape.attention)
-        log.info("Attention: %s.", choice.explain(ring.device, dtype, head_size, options.backend, is_fp8))
+        sizes = max((layer.dim, layer.heads // layer.kv_heads) for layer in shape.attention)
+        log.info("Attention: %s.", choice.explain(ring.device, dtype, *sizes, options.backend, is_fp8))
     if tolerance := checked_tolerance(options.sampled_backward):
         log.info("Backward: a sample of attention's tiles, at a tolerance of %g.", tolerance)
     log.info("Folder: %s", out)

@@ -7,6 +7,7 @@ import torch
 
 from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Count, Limits, Natural, NonNegative, Positive, Seed, Tokens
+from ringflash.kernels.contract import BackendName
 
 Fraction = Annotated[float, Limits(at_least=0, less_than=1)]
 
@@ -115,7 +116,7 @@ class Options(Checked):
     """What averages the gradients and holds the optimizer's state."""
     deepspeed: str | None = None
     """A DeepSpeed configuration file. Default: ZeRO stage 2."""
-    backend: Literal["hopper", "portable", "eager"] | None = None
+    backend: BackendName | None = None
     """The attention kernels. Default: the fastest that fit."""
     precision: Literal["fp8"] | None = None
     """Run attention's forward pass in FP8, on an H100 or H200."""

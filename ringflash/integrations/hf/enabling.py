@@ -49,7 +49,7 @@ def enable(
         checkpointing: keep only each layer's input and its attention's output for backward. With
             "auto", only in the layers that do not fit on the GPU, and with tiles and offload if need be.
         offload: keep those in pinned host memory. It needs `checkpointing`.
-        backend: "hopper", "portable" or "eager". The default is the fastest that fits.
+        backend: "hopper", "cudnn", "portable" or "eager". The default is the fastest that fits.
         precision: "fp8" for attention's forward pass, as for `ringflash.attention`. Decoding keeps 16 bits.
         sampled_backward: True or a tolerance, as for `ringflash.attention`. The loss stays exact.
         allow_untested: accept a model that is known neither to be exact nor to be wrong.

@@ -263,7 +263,7 @@ def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, **options: An
     """`ringflash.decode` on a Transformers cache, with `ringflash.attention`'s options."""
     del options["dropout"], options["sampled_backward"]
     del options["precision"]  # Decoding is bound by memory, so FP8 products gain nothing.
-    if options["backend"] == "hopper":  # One decoding kernel serves all GPUs.
+    if options["backend"] not in (None, "eager"):  # One decoding kernel serves all GPUs.
         options["backend"] = "portable"
     if options["sinks"] is not None:
         options["sinks"] = options["sinks"].detach().float()

@@ -27,7 +27,8 @@ def applies(args: DecodeArgs) -> bool:
 
 def run(args: DecodeArgs, backend: str | None) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
-    choose_backend(args.q, args.values, backend)  # A refusal must come before the cache changes.
+    if backend is not None:
+        choose_backend(args.q, args.values, backend)  # A refusal must come before the cache changes.
     with torch.cuda.device_of(args.q), torch.autocast(args.q.device.type, enabled=False):
         extents = _extents(args)
         eager.append(args)
@@ -79,7 +80,7 @@ def _run_kernels(args: DecodeArgs, k: Tensor, v: Tensor, backend: str | None) ->
     slopes, sinks = (None if x is None else x.float().contiguous() for x in (args.slopes, args.sinks))
     plan = _plan(q.shape[1], k.shape[1], args.before, args.after, q.device)
     params = AttentionParams(args.scale, args.softcap, slopes, sinks)
-    return plan.forward(q, k, v, params, choose_backend(q, v, backend))
+    return plan.forward(q, k, v, params, choose_backend(q, v, backend, params))
 
 
 @functools.lru_cache(maxsize=64)  # Every layer meets the same lengths.

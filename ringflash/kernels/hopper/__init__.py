@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ringflash.kernels.common.target import current_target
-from ringflash.kernels.contract import LARGEST_TILE
+from ringflash.kernels.contract import LARGEST_TILE, AttentionParams
 from ringflash.kernels.hopper.backward_pass import backward, writes_key_gradients
 from ringflash.kernels.hopper.forward_pass import forward
 from ringflash.kernels.hopper.query_sums import new_query_sums, rounded
@@ -13,7 +13,7 @@ from ringflash.kernels.portable import row_stats
 NAME = "hopper"
 
 
-def refusal(q: Tensor, v: Tensor) -> str | None:
+def refusal(q: Tensor, v: Tensor, params: AttentionParams) -> str | None:
     if not q.is_cuda or current_target().capability != 90:
         return (
             f"it needs an H100 or H200, not {torch.cuda.get_device_name(q.device) if q.is_cuda else q.device}"

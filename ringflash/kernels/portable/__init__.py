@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ringflash.kernels.common.target import interpreting
-from ringflash.kernels.contract import new_query_sums, writes_key_gradients
+from ringflash.kernels.contract import AttentionParams, new_query_sums, writes_key_gradients
 from ringflash.kernels.portable.backward_pass import backward
 from ringflash.kernels.portable.forward_pass import forward
 from ringflash.kernels.portable.rowwise import rounded, row_stats
@@ -12,7 +12,7 @@ from ringflash.kernels.portable.rowwise import rounded, row_stats
 NAME = "portable"
 
 
-def refusal(q: Tensor, v: Tensor) -> str | None:
+def refusal(q: Tensor, v: Tensor, params: AttentionParams) -> str | None:
     dim = max(q.shape[3], v.shape[3])
     if dim > (256 if q.dtype == torch.float32 else 512):
         return f"it takes head sizes up to 512, or 256 in float32, not {dim}"
