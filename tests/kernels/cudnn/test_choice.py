@@ -8,7 +8,7 @@ import pytest
 
 from ringflash.kernels import choice, hopper
 from ringflash.kernels.contract import AttentionParams
-from ringflash.kernels.cudnn import library
+from ringflash.kernels.cudnn import adapter, library
 from tests.kernels.cudnn import stand_in
 from tests.reference import inputs
 
@@ -76,4 +76,18 @@ def test_it_must_first_agree_with_portable(blackwell, monkeypatch):
     monkeypatch.setattr(
         stand_in.FlexAttentionBwd, "run", lambda *tensors: run(*tensors[:-1], 1.1 * tensors[-1])
     )
+    assert_portable_and_one_warning("results are wrong")
+
+
+@pytest.mark.parametrize("fault", ["drops the LSE's gradient", "takes every block for the first"])
+def test_the_trial_covers_what_a_ring_needs(blackwell, monkeypatch, fault):
+    backward, merge = library.FlexAttention.backward, adapter.merge
+
+    def without_dlse(self, inputs, *rest):
+        backward(self, inputs._replace(dlse=0 * inputs.dlse), *rest)
+
+    if fault.startswith("drops"):
+        monkeypatch.setattr(library.FlexAttention, "backward", without_dlse)
+    else:
+        monkeypatch.setattr(adapter, "merge", lambda *given: merge(*given[:4], None, given[5]))
     assert_portable_and_one_warning("results are wrong")
