@@ -84,12 +84,17 @@ def launch(backend, case, tokens=256, mask=None):
 
 
 def launch_decoding(case):
-    """A step that appends, rotates and splits. Its options are `fp8` and `paged`."""
+    """A step that appends, rotates and splits. Its options are `fp8`, `float32`, `paged` and `rows=64`."""
     from ringflash.kernels.decode import portable
     from ringflash.ops.decode import Cache, Rotary, decode, dispatch
 
     dim, *words = case.split("/")
-    q, new, cache = (torch.zeros(2, *shape, int(dim)).bfloat16() for shape in ((2, 32), (2, 1), (512, 1)))
+    rows = next((int(word.removeprefix("rows=")) for word in words if "=" in word), 64)
+    dtype, shapes = (
+        torch.float32 if "float32" in words else torch.bfloat16,
+        ((2, rows // 2), (2, 1), (512, 1)),
+    )
+    q, new, cache = (torch.zeros(2, *shape, int(dim), dtype=dtype) for shape in shapes)
     cache, scale = (cache.to(torch.float8_e4m3fn), torch.ones(1)) if "fp8" in words else (cache, None)
     table = torch.zeros(2, 2, dtype=torch.int32) if "paged" in words else None
     options = dict.fromkeys(

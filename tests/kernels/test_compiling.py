@@ -49,6 +49,13 @@ def test_portable_and_decoding_fit_each_gpu(gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_paged_decoding_fits_with_fewer_query_rows_which_get_larger_tiles(gpu):
+    sixteen = [f"{dim}/paged/rows=16" for dim in (64, 128, 256, 512)]
+    assert_fit("decode", gpu, *sixteen, "128/paged/rows=32", "256/paged/float32")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
 def test_the_tokenwise_kernels_compile_without_spills(gpu):
     assert not any(kernel.get("spilled") for kernel in assert_fit("tokenwise", gpu, "5760"))

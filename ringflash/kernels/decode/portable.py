@@ -50,11 +50,10 @@ def built_in(q: Tensor, keys: Tensor, values: Tensor, paged: bool = False) -> Ti
     if other := (_PAGED_TILES if paged else _OTHER_TILES).get((width, *kind)):
         return other
     tiles = _TILES[kind]
-    shrink = max(width // 128, 1) * (2 if current_target().shared_bytes < 160 * 1024 else 1)
     if len(q) * values.shape[2] > 2 * current_target().processors and kind[1] == 2:
         # Many short programs: several small ones then share a multiprocessor.
         tiles = Tiles(64, 2, 2, 4) if kind[0] == 16 else tiles._replace(stages=2)
-    return tiles._replace(slots=max(16, tiles.slots * (2 if width <= 64 else 1) // shrink))
+    return tiles._replace(slots=max(16, tiles.slots * 128 // max(width, 64)))
 
 
 def run(args: DecodeArgs) -> tuple[Tensor, Tensor]:
@@ -62,6 +61,7 @@ def run(args: DecodeArgs) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(args.q):
         tuned = tuning.choice(key_of(*args[:3]), args.q.device)
         tiles = Tiles(*tuned) if tuned else built_in(*args[:3], paged=args.table is not None)
+        tiles = _fitting(tiles, *args[:3])
         config = _config(args, tiles)
         programs = len(args.q) * args.keys.shape[2] * _ceil_div(_rows(args.q, args.values), config.row_tile)
         most = args.splits or _filling_splits(programs, current_target().processors * tiles.programs_per_sm)
@@ -72,6 +72,16 @@ def run(args: DecodeArgs) -> tuple[Tensor, Tensor]:
         if splits > 1:
             _merge(config, splits, most, (*parts, out, lse))
     return out, lse
+
+
+def _fitting(tiles: Tiles, q: Tensor, keys: Tensor, values: Tensor) -> Tiles:
+    """`tiles`, or smaller ones whose stages of keys and values fit in shared memory beside the queries."""
+    width = _width(q, values)
+    room = current_target().shared_bytes - _row_tile(q, values) * width * q.itemsize - 2048
+    while tiles.stages * tiles.slots * 2 * width * keys.itemsize > room and tiles.stages * tiles.slots > 16:
+        smaller = {"slots": tiles.slots // 2} if tiles.slots > 16 else {"stages": tiles.stages - 1}
+        tiles = tiles._replace(**smaller)
+    return tiles
 
 
 def _attend(
