@@ -18,7 +18,6 @@ from torch import Tensor
 from ringflash.base.timing import WAIT, timed
 
 Messages = Sequence[tuple[int, Tensor]]  # a peer, and a contiguous tensor that is not empty
-_BACKENDS = ("ProcessGroupGloo", "ProcessGroupNCCL")
 _NCCL_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.uint8)  # Others are sent as bytes.
 _LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 _UNUSED_TAG = 2**30
@@ -49,7 +48,7 @@ def order_nccl_launches() -> None:
     Otherwise a ring's transfer and an all-gather of ZeRO or FSDP can deadlock. NCCL reads the variable only
     once, so if it has already started, the variable is left unset for `check_launch_order` to notice.
     """
-    if not any(group._is_initialized() for group in _nccl_groups()):
+    if not any(map(_has_started, _job_backends("nccl"))):
         os.environ.setdefault(_LAUNCH_ORDER, "1")
         if torch.version.hip:  # RCCL is reported to crash if it orders launches without this.
             os.environ.setdefault("RCCL_ENABLE_CONTEXT_TRACKING", "1")
@@ -67,25 +66,33 @@ def set_group_timeouts(seconds: float) -> None:
     """Set the timeout of all process groups, and the default for later ones, which do not inherit it."""
     c10d: Any = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout = timedelta(seconds=seconds)
-    for backend in _job_backends():
-        backend._set_default_timeout(timeout)
+    for backend in _job_backends("gloo", "nccl"):
+        _set_timeout(backend, timeout)
 
 
 def a_job_group_has_failed() -> bool:
     """Whether a collective on GPUs has failed or timed out, in any of the job's process groups."""
     with contextlib.suppress(RuntimeError):  # Another thread may be making or destroying a group.
-        return any(map(_has_failed, _nccl_groups()))
+        return any(map(_has_failed, _job_backends("nccl")))
     return False
 
 
-def _nccl_groups() -> list[Any]:
-    return [backend for backend in _job_backends() if type(backend).__name__ == "ProcessGroupNCCL"]
-
-
-def _job_backends() -> list[Any]:
+def _job_backends(*libraries: str) -> list[Any]:
+    """The back ends of the job's groups that run on these libraries. Torch has several classes for NCCL."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     backends = [group._get_backend(device) for group in groups for device in group._device_types]
-    return [backend for backend in backends if type(backend).__name__ in _BACKENDS]
+    unwrapped = [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG
+    return [backend for backend in unwrapped if backend.name().startswith(libraries)]
+
+
+def _set_timeout(backend: Any, timeout: timedelta) -> None:
+    setter = getattr(backend, "_set_default_timeout", None) or backend.set_timeout
+    setter(timeout)
+
+
+def _has_started(nccl: Any) -> bool:
+    """The class that torch uses from 2.15 on cannot be asked, and starts NCCL as soon as it is made."""
+    return not hasattr(nccl, "_is_initialized") or nccl._is_initialized()
 
 
 class GlooChannel:
@@ -96,7 +103,7 @@ class GlooChannel:
         rank = ranks.index(dist.get_rank())
         self._group: Any = dist.ProcessGroupGloo(store, rank, len(ranks), timedelta(seconds=seconds))
         self.limit = timedelta(seconds=limit)
-        self._group._set_default_timeout(self.limit)
+        _set_timeout(self._group, self.limit)
 
     def post(self, peer: int, x: Tensor, tag: int, sending: bool) -> dist.Work:
         return (self._group.send if sending else self._group.recv)([_bytes(x)], peer, tag)

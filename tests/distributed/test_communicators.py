@@ -67,16 +67,57 @@ def test_rccl_also_gets_the_context_tracking_that_ordering_needs(monkeypatch):
     assert os.environ == {ORDER: "1", "RCCL_ENABLE_CONTEXT_TRACKING": "1"}
 
 
-class ProcessGroupNCCL:
-    """A group of the program's own, which has already run a collective."""
+class Nccl:
+    """The NCCL back end of a group of the program's own."""
 
-    _is_initialized = _set_default_timeout = lambda *_: True
-    get_error = lambda _: SimpleNamespace(name="SUCCESS")  # noqa: E731
+    timeout, error = None, "SUCCESS"
+
+    def name(self):
+        return "nccl"
+
+    def get_error(self):
+        return SimpleNamespace(name=self.error)
+
+    def remember(self, timeout):
+        self.timeout = timeout.seconds
 
 
-def after_using_nccl():
+class UsedNccl(Nccl):
+    """As before torch 2.15, after a collective."""
+
+    _is_initialized, _set_default_timeout = lambda _: True, Nccl.remember
+
+
+class Nccl2(Nccl):
+    """As from torch 2.15 on."""
+
+    name, set_timeout = lambda _: "nccl2", Nccl.remember
+
+
+def add_group(patch, backend):
+    class Group:
+        _device_types, _get_backend = [torch.device("cuda")], lambda *_: backend
+
+    patch.setitem(dist.distributed_c10d._world.pg_map, Group(), None)
+
+
+@pytest.mark.parametrize("kind", [UsedNccl, Nccl2])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_any_class_of_nccl_group_gets_the_timeout_and_is_watched_for_faults(monkeypatch, kind, is_wrapped):
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):  # so that they are put back
+        monkeypatch.setattr(dist.distributed_c10d, name, None)
+    backend = kind()
+    add_group(monkeypatch, SimpleNamespace(wrapped_pg=backend) if is_wrapped else backend)
+    channels.set_group_timeouts(77)
+    assert backend.timeout == 77 and not channels.a_job_group_has_failed()
+    backend.error = "TIMEOUT"
+    assert channels.a_job_group_has_failed()
+
+
+def after_using_nccl(kind):
     os.environ.pop(ORDER, None)
-    channels._job_backends, transport.NcclChannel = lambda: [ProcessGroupNCCL()], Channel
+    add_group(pytest.MonkeyPatch(), kind())
+    transport.NcclChannel = Channel
     comm = ringflash.Ring().comm
     with pytest.raises(ValueError, match=f"Import ringflash before .* or start the job with {ORDER}=1"):
         comm.open(torch.device("meta"), range(2))
@@ -85,9 +126,10 @@ def after_using_nccl():
 
 
 @pytest.mark.skipif(GPU, reason="needs no GPU, so it is left to machines without")
-def test_a_ring_is_refused_if_nccl_has_started_without_ordering_its_launches():
+@pytest.mark.parametrize("kind", [UsedNccl, Nccl2])
+def test_a_ring_is_refused_if_nccl_has_started_without_ordering_its_launches(kind):
     with ranks.Pool(2, start=False) as pool:
-        pool.run(after_using_nccl)
+        pool.run(after_using_nccl, kind)
 
 
 def peers_used():
