@@ -42,6 +42,8 @@ class Options(ReportOptions):
     """How tokens are partitioned among ranks."""
     one_of: Count | None = None
     """On one GPU, time the busiest rank of a ring of this size, without transfers, beside the whole case."""
+    layers: Count | None = None
+    """With `one_of`, also time both passes of this many Llama layers that have the case's heads."""
     link_speed: Positive | None = None
     """Slow the ring's transfers to this many GB/s, to see how much of them compute hides."""
     rounds: Count = 3
@@ -55,7 +57,14 @@ class Options(ReportOptions):
             raise ValueError("--one-of takes no --link-speed, and --head-parallel must divide it.")
         if self.seconds and not self.one_of:
             raise ValueError("--seconds needs --one-of. On a real ring, a turn is one call.")
+        if self.layers and not self.one_of:
+            raise ValueError("--layers needs --one-of. To time a model on a real ring, run ringflash train.")
         for case in map(Case.parse, self.cases):
+            is_llamas = case.batch == len(case.dims) == 1 and case.switches <= {"float16", "float32"}
+            if self.layers and (case.window or not is_llamas):
+                raise ValueError(
+                    f"--layers cannot run {case.text}. Give only heads, one dim, documents and a dtype."
+                )
             if refused := case.switches & {"alibi", "dropout", "fp8"}:
                 raise ValueError(
                     f"bench ring cannot compare {min(refused)} with its baselines. Leave it out."
@@ -116,6 +125,18 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     forward, backward = (race(runs[direction], options.rounds, options.seconds or 0.3) for direction in runs)
     for name, (*_, share) in entrants.items():
         yield from kernels.rates(case, name, forward[name] * share, backward[name] * share)
+    if options.layers:
+        from ringflash.commands.bench import ring_layers  # It needs Transformers.
+
+        groups = RingGroup(NullCommunicator(size, rank), device, options.head_parallel), ring
+        steps = ring_layers.runs(
+            case, options.layers, dict(zip(entrants, groups, strict=True)), options.strategy
+        )
+        for step in steps.values():
+            step()
+        for name, seconds in race(steps, options.rounds, options.seconds or 0.3).items():
+            rate = case.tokens * options.layers / seconds / entrants[name][2]
+            yield Figure(case.text, name, "tokens/s of a rank through one layer", rate)
 
 
 def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
