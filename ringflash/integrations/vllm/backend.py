@@ -1,4 +1,4 @@
-"""The three classes that make an attention back end in vLLM 0.35. Only this package knows vLLM's names."""
+"""The three classes that make an attention back end in vLLM. Only this package knows vLLM's names."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
