@@ -18,8 +18,8 @@ from ringflash.ring.group import RingGroup
 def runs(case: Case, layers: int, rings: Mapping[str, RingGroup], strategy: str) -> dict[str, Run]:
     """For each of these ranks, both passes of a Llama with the case's heads and a tiny vocabulary."""
     (heads, kv_heads), width = case.heads, case.heads[0] * case.dims[0]
-    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": width}
-    shape = models.LLAMA_8B | shape | {"intermediate_size": 7 * width // 2}
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": width}
+    shape = models.LLAMA_8B | sizes | {"intermediate_size": 7 * width // 2}
     model = hf.enable(models.random_model(shape, None, layers, vocabulary=256).to(case.dtype).train())
     [lengths] = case.mask.documents or [(case.tokens,)]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
