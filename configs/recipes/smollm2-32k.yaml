@@ -1,4 +1,5 @@
-# SmolLM2, extended from 8,192 to 32,768 tokens on one GPU: the model on which docs/sampled-backward.md is measured.
+# SmolLM2, extended from 8,192 to 32,768 tokens: the model on which docs/sampled-backward.md is measured.
+# GPUs: 1.
 # `scripts/measure FOLDER sampled` fills src/ with torch's source code, runs this, and goes on to 131,072 tokens.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 rope_scaling: {rope_type: yarn, attention_factor: 1.0}

@@ -13,7 +13,7 @@ from ringflash.ring.plan import buffers
 
 _RECURRENT_CHUNK = 64  # A recurrent kernel's backward pass holds the state and its gradient this often.
 _MIXER_WIDTHS = 16  # A recurrent layer holds about this many numbers a token, in units of the model's width.
-_ROUTED_COPIES = 6  # of a token, for each of its experts: inputs, results and gradients, some in float32
+_ROUTED_COPIES = 4  # of a token, for each of its experts: inputs, results and gradients
 _TILE_BYTES = 10  # of the tables from which a sampled backward pass chooses its tiles
 
 
@@ -77,8 +77,7 @@ class Footprint:
             moments.append(activations * (2 * width + 4 * queries + outputs + 4 * keys + traded) + buffered)
             projections = max(projections, queries + keys)
         rows = self.tokens.clamp(max=tiles.TILE_TOKENS) if tiled else self.tokens
-        copies = 5 if model.adapter_weights else 4  # Without adapters, backward works in place.
-        in_a_row = copies * model.mlp_width + _ROUTED_COPIES * model.experts_per_token * width
+        in_a_row = 4 * model.mlp_width + _ROUTED_COPIES * model.experts_per_token * width
         in_the_mlp = activations * (5 * width + projections) + rows * self.itemsize * in_a_row
         return torch.stack([*moments, in_the_mlp + 4 * self.trained(model.largest_layer)]).amax(0)
 

@@ -26,6 +26,7 @@ from ringflash.commands.train.settings import Settings
 from ringflash.distributed import bootstrap
 from ringflash.integrations.hf.patches.fused import conditions
 from ringflash.kernels import eager
+from ringflash.kernels.tokenwise import ExpertRows
 from ringflash.ops.memory import loss, tiles
 from tests import ranks
 from tests.commands.train.runs import zero
@@ -51,24 +52,31 @@ else:
 
 
 class Fused(torch.autograd.Function):
-    """Keeps its inputs for backward, and allocates only its results."""
+    """Keeps its inputs for backward, and allocates only its results. The result is shaped as `like`."""
 
     @staticmethod
-    def forward(ctx, *inputs):
+    def forward(ctx, like, *inputs):
         ctx.save_for_backward(*inputs)
-        return torch.zeros_like(inputs[0])
+        return like.new_zeros(like.shape)
 
     @staticmethod
     def backward(ctx, _):
-        return tuple(torch.zeros_like(x) for x in ctx.saved_tensors)
+        return None, *(torch.zeros_like(x) for x in ctx.saved_tensors)
+
+
+def gated(parts, gating, rows=None):
+    return Fused.apply(gating.gate_and_up(parts)[0].detach(), *parts, *([rows.weights] if rows else []))
 
 
 KERNELS = SimpleNamespace(
     WIDEST_NORM=math.inf,
-    rms_norm=lambda x, weight, *_: Fused.apply(x, weight),
-    gated=lambda gate, up, _: Fused.apply(gate, up),
+    ExpertRows=ExpertRows,
+    rms_norm=lambda x, weight, *_: Fused.apply(x.detach(), x, weight),
+    gated=gated,
     gated_backward_=lambda *_: None,
     rotated=lambda x, *_: -x,
+    to_experts=lambda x, places: x.new_zeros(places.numel(), x.shape[1]),
+    from_experts=lambda rows, places: rows.new_zeros(len(places), rows.shape[1]),
 )
 
 

@@ -152,7 +152,9 @@ def test_every_config_runs_on_a_tiny_model(tmp_path, path):
     )
     Options(**given)
     assert path.suffix == ".json" or "\n# GPUs: " in path.read_text()
-    given |= {"deepspeed": str(CONFIGS.parent / given["deepspeed"]), "engine": "deepspeed", "held_out": 0.2}
+    given |= {"held_out": 0.2, "eval_data": (), "join": False}
+    if "deepspeed" in given:
+        given |= {"deepspeed": str(CONFIGS.parent / given["deepspeed"]), "engine": "deepspeed"}
     if given.get("lora_rank"):
         given |= pretrained(tmp_path)
     small = {

@@ -200,7 +200,7 @@ def test_a_compiled_model_gives_the_same_gradients(options):
     ("options", "error", "message"),
     [
         ({"offload": True}, ValueError, "needs checkpointing=True"),
-        ({"backend": "cudnn"}, ValueError, "backend must be None or one of"),
+        ({"backend": "flash"}, ValueError, "backend must be None or one of"),
         ({"tiled_loss": "no"}, TypeError, "tiled_loss must be True or False"),
         ({"tiled_mlp": True}, ValueError, "needs MLPs or experts that are modules"),
     ],
