@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+gc.set_threshold(100_000)  # By default, a third of an import's time goes to looking for garbage.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -59,6 +62,11 @@ def pytest_ignore_collect(collection_path, config):
     if runs_gate(config) and collection_path.match("test_*.py"):
         return "gpu_gate" not in collection_path.read_text(encoding="utf-8") or None
     return None
+
+
+def pytest_collection_finish():
+    """Trainers collect garbage often, and each time would walk through all that has been imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -30,9 +30,8 @@ _MOST_IDLE_BYTES = 3 << 30  # of one test process's shared ranks
 
 # Forking from a server that has imported torch makes a new pool cheap. Nothing that could touch
 # CUDA may be imported there.
-_SLOW_IMPORTS = ["torch._dynamo", "transformers.models.llama.modeling_llama", "ringflash.integrations.hf"]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch"] if torch.cuda.is_available() else _SLOW_IMPORTS)
+_CONTEXT.set_forkserver_preload(["torch"] if torch.cuda.is_available() else ["tests.preloaded"])
 _pools = {}
 
 
