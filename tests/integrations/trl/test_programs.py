@@ -24,6 +24,10 @@ PROMPT, GOOD, BAD = texts(12, 5, 6)
 QUESTION = {"prompt": [{"role": "user", "content": PROMPT}], "document": "w7 w8\nw9 w10", "answer": "w3"}
 
 
+def cache_datasets_in(folder):
+    datasets.config.HF_DATASETS_CACHE = folder
+
+
 @pytest.mark.parametrize(
     ("program", "record", "options", "metric"),
     [
@@ -46,7 +50,8 @@ def test_a_program_learns_and_saves(tmp_path, program, record, options, metric):
         str(tmp_path / "tuned"),
         *options,
     ]
-    with ranks.Pool(2, start=False, environment={"HF_DATASETS_CACHE": str(tmp_path / "cache")}) as pool:
+    with ranks.Pool(2, start=False) as pool:
+        pool.run(cache_datasets_in, tmp_path / "cache")
         output = pool.run(run_program, program, arguments)[0]
     values = [float(x) for x in re.findall(rf"'{metric}': '?([-\d.e]+)", output)]
     assert mean(values[-4:]) > mean(values[:4]) + 0.2
