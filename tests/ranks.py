@@ -27,6 +27,7 @@ import torch.distributed as dist
 # Seconds for one call, first imports and compilations included. On a GPU, fla's first call tunes for minutes.
 TIMEOUT = 800 if torch.cuda.is_available() else 240
 _MOST_IDLE_BYTES = 3 << 30  # of one test process's shared ranks
+_MOST_THREADS = 128 if torch.cuda.is_available() else 16  # of a rank. Each gloo group has one that polls.
 
 # Forking from a server that has imported torch makes a new pool cheap. Nothing that could touch
 # CUDA may be imported there.
@@ -133,11 +134,17 @@ def close_pools():
 
 
 def trim_pools():
-    """End the largest shared pools until the rest fit. Ranks keep what they have imported and allocated."""
+    """End the pools that would slow later tests. Ranks keep their imports, memory and process groups."""
+    for size in [size for size, pool in _pools.items() if max(map(_threads, pool.processes)) > _MOST_THREADS]:
+        _pools.pop(size).close()
     held = {size: sum(map(_private_bytes, pool.processes)) for size, pool in _pools.items()}
     while sum(held.values()) > _MOST_IDLE_BYTES:
         del held[size := max(held, key=held.get)]
         _pools.pop(size).close()
+
+
+def _threads(process):
+    return psutil.Process(process.pid).num_threads() if process.is_alive() else 0
 
 
 def _private_bytes(process):

@@ -124,7 +124,8 @@ def bfloat16_error_on_a_tree(rule):
     packed = pack(trees.row_of(documents))
     shared = find_prefixes(packed, Thresholds())
     layout = BatchLayout(ringflash.Ring(), packed, {}, shared)
-    tensors = scan_inputs(rule, layout.tokens, dims=(128, 128), dtype=torch.bfloat16, forgetting=0.002)
+    dims = (128, 128) if torch.cuda.is_available() else (32, 32)  # The reference is slow on CPU.
+    tensors = scan_inputs(rule, layout.tokens, dims=dims, dtype=torch.bfloat16, forgetting=0.002)
 
     def each_path(*tensors):
         paths = (x[:, shared.places] for x in tensors)
