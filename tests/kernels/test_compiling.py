@@ -25,18 +25,17 @@ def assert_fit(backend, gpu, *cases, triton=""):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])
+def test_portable_fits_each_gpu(gpu):
+    """sm_89 gets the tiles of sm_86, and the GPU tests run sm_90. float32 compiles for a minute."""
+    on_smallest = ["256/float32"] if gpu in ("sm_86", "gfx942") else []
+    cases = ["64", f"80/{ALL_OPTIONS}", "192-128/float16", "256/alibi/dropout", "512", *on_smallest]
+    assert_fit("portable", gpu, *cases)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", SHARED_BYTES)
-def test_portable_and_decoding_fit_each_gpu(gpu):
-    assert_fit(
-        "portable",
-        gpu,
-        "64",
-        f"80/{ALL_OPTIONS}",
-        "192-128/float16",
-        "256/alibi/dropout",
-        "256/float32",
-        "512",
-    )
+def test_decoding_fits_each_gpu(gpu):
     assert_fit(
         "decode",
         gpu,
