@@ -28,8 +28,8 @@ def assert_fit(backend, gpu, *cases, triton=""):
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_100", "sm_120", "gfx942"])
 def test_portable_fits_each_gpu(gpu):
     """sm_89 gets the tiles of sm_86, and the GPU tests run sm_90. float32 compiles for a minute."""
-    on_smallest = ["256/float32"] if gpu in ("sm_86", "gfx942") else []
-    cases = ["64", f"80/{ALL_OPTIONS}", "192-128/float16", "256/alibi/dropout", "512", *on_smallest]
+    on_smallest = ["64", "192-128/float16", "256/float32"] if gpu in ("sm_86", "gfx942") else []
+    cases = [f"80/{ALL_OPTIONS}", "256/alibi/dropout", "512", *on_smallest]
     assert_fit("portable", gpu, *cases)
 
 

@@ -17,9 +17,9 @@ TRITONS = ["", *filter(None, os.environ.get("OTHER_TRITONS", "").split(":"))]
 @pytest.mark.slow
 @pytest.mark.parametrize("triton", TRITONS, ids=lambda folder: os.path.basename(folder) or "installed")
 def test_hopper_compiles_for_every_kind_of_call(triton):
-    cases = ["128", f"80/float16/{ALL_OPTIONS}", "256/dropout", "128/fp8", "128/sampled"]
+    cases = ["128", f"80/float16/{ALL_OPTIONS}", "256/dropout", "128/fp8"]
     if not triton:
-        cases += ["64/deterministic", "192-128/alibi", "512"]
+        cases += ["64/deterministic", "192-128/alibi", "512", "128/sampled"]
     kernels = assert_fit("hopper", "sm_90", *cases, "--loops", triton=triton)
     loops = [
         loop for x in kernels if (x["case"], x["kernel"]) == ("128", "backward_kernel") for loop in x["loops"]

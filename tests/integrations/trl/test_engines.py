@@ -61,6 +61,8 @@ def cases():
     for rings in (2, 1):
         for family in ("llama", HYBRID):
             for engine in ("ddp", "zero3", "fsdp"):
+                if family == HYBRID and (rings, engine) in [(2, "ddp"), (1, "zero3"), (1, "fsdp")]:
+                    continue  # A hybrid runs once under each engine.
                 is_quick = (rings, family, engine) == (2, "llama", "ddp")
                 yield pytest.param(rings, family, engine, marks=() if is_quick else pytest.mark.slow)
 

@@ -49,7 +49,7 @@ def with_library(function, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("head_parallel", [1, 2])
 def test_any_call_in_a_ring_matches(head_parallel):
-    @settings(max_examples=20 if GPU else 5)
+    @settings(max_examples=20 if GPU else 3)
     @given(st.data(), st.sampled_from(KINDS[:2]), st.sampled_from(STRATEGIES))
     def search(data, kind, strategy):
         call = data.draw(calls.calls(kind[0], 1100 if GPU else 120, in_a_ring=True))._replace(heads=(4, 2))

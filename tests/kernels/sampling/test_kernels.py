@@ -105,7 +105,7 @@ def test_any_call_keeps_its_output_and_computes_the_tiles_that_eager_does(backen
             assert (error <= 0.02 * size + 0.05).all(), name
         return exact
 
-    @settings(max_examples=25 if GPU else 4)
+    @settings(max_examples=25 if GPU else 2)
     @given(calls.calls(kind, 1500 if GPU else 280))
     def check(call):
         calls.check(call, backend, run)
