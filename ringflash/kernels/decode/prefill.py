@@ -27,8 +27,8 @@ def applies(args: DecodeArgs) -> bool:
 
 def run(args: DecodeArgs, backend: str | None) -> tuple[Tensor, Tensor]:
     """Append the new tokens, and return the output and the log-sum-exp."""
-    if backend is not None:
-        choose_backend(args.q, args.values, backend)  # A refusal must come before the cache changes.
+    if backend is not None:  # A refusal must come before the cache changes.
+        choose_backend(args.q, args.values, backend, AttentionParams(args.scale, args.softcap, args.slopes))
     with torch.cuda.device_of(args.q), torch.autocast(args.q.device.type, enabled=False):
         extents = _extents(args)
         eager.append(args)
