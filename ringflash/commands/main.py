@@ -52,6 +52,7 @@ COMMANDS = {
     "bench recurrence": Command("bench.recurrence", "Time a recurrent layer over a ring."),
     "bench plan": Command("bench.plan", "Time the wait for a large ring's plan."),
     "bench train": Command("bench.train", "Time a training step."),
+    "bench interfaces": Command("bench.interfaces", "Time that step in TRL and in ringflash train."),
     "bench memory": Command("bench.memory", "Measure a rank's memory on a ring."),
     "bench dpo": Command("bench.dpo", "Time a DPO step on a long prompt."),
     "bench grpo": Command("bench.grpo", "Time a GRPO update on a long prompt."),

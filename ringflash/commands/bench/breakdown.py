@@ -16,7 +16,7 @@ REST = "the rest"
 # A kind is told by the names of a kernel and of the operation that launched it. The first match counts.
 _KINDS = [
     (REST, r"triton_(poi|red|per)_"),  # torch.compile names its glue after the operations beside it.
-    ("attention", r"flash_?att|flash::|scaled_dot_product|cudnn_attention|flex_?attention"),
+    ("attention", r"^_AttentionFunction|flash_?att|flash::|scaled_dot_product|cudnn_attention|flex_?attention"),
     ("recurrences", r"\bchunk\w+function|causal_?conv1d"),
     ("matmuls", r"aten::\w*mm_?\b|gemm|fused_(up|down)_proj|moe_bwd"),  # The last are Liger's experts.
     ("the optimizer", r"aten::linalg_vector_norm"),  # for the gradient's norm

@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -22,12 +24,16 @@ class NullCommunicator(Communicator):
 
     def exchange(self, sends: Messages, receives: Messages, tag: MessageTag) -> WaitFunction:
         self.sent_bytes += sum(x.nbytes for _, x in sends)
-        for _, x in receives:
-            if x.is_floating_point() and x.numel():
-                if x.dtype not in self._noise or self._noise[x.dtype].numel() < x.numel():
-                    self._noise[x.dtype] = torch.randn_like(x).flatten()
-                x.copy_(self._noise[x.dtype].as_strided(x.shape, x.stride()))
+        for dtype, messages in groupby((x for _, x in receives), attrgetter("dtype")):
+            if dtype.is_floating_point:  # NCCL too launches one kernel for many messages.
+                targets = list(messages)
+                torch._foreach_copy_(targets, [self._noise_like(x) for x in targets])
         return lambda: None
+
+    def _noise_like(self, x: Tensor) -> Tensor:
+        if x.dtype not in self._noise or self._noise[x.dtype].numel() < x.numel():
+            self._noise[x.dtype] = torch.randn_like(x).flatten()
+        return self._noise[x.dtype].as_strided(x.shape, x.stride())
 
     def all_gather(self, x: Tensor, tag: MessageTag | str) -> list[Tensor]:
         return [x] * self.size  # so that the absent ranks always agree

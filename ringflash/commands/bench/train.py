@@ -88,7 +88,7 @@ def figures(options: Options) -> Iterator[Figure]:
         first_steps = {}
         for entrant in _entrants(options, packed=len(lengths) > 1):
             name = ", ".join(filter(None, entrant))
-            outcome = models.within_memory(partial(_train, options, entrant, lengths), f"{case}: {name}")
+            outcome = models.within_memory(partial(measure, options, entrant, lengths), f"{case}: {name}")
             if outcome is None:
                 continue
             run, gib = outcome
@@ -138,7 +138,7 @@ def _entrants(options: Options, packed: bool) -> Iterator[Entrant]:
             print(f"Left out {kernel}: it cannot run this case here.", file=sys.stderr)
 
 
-def _train(options: Options, entrant: Entrant, lengths: tuple[int, ...]) -> Measurement:
+def measure(options: Options, entrant: Entrant, lengths: tuple[int, ...]) -> Measurement:
     attention = _IN_TRANSFORMERS[entrant.attention] if entrant.attention else None
     model = models.random_model(models.LLAMA_1B, options.model, options.layers, attention, options.vocabulary)
     batch = _batch(model, lengths, varlen=entrant.attention in flash_attention.MODULES)

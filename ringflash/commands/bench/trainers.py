@@ -1,4 +1,4 @@
-"""What `bench dpo` and `bench grpo` share: timing a TRL trainer's steps, ours beside the stock one."""
+"""Timing a TRL trainer's steps, ours beside the stock one."""
 
 import statistics
 import tempfile
@@ -50,7 +50,7 @@ class _Entrant(NamedTuple):
     setting: AbstractContextManager[object] = nullcontext()
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     seconds: float
     first_log: dict[str, float]
 
@@ -89,13 +89,17 @@ def as_text(ids: list[int]) -> str:
     return "".join(f"<{n}> " for n in ids)
 
 
-class _Stopwatch(transformers.TrainerCallback):
+class Stopwatch(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.moments: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         synchronize()
         self.moments.append(time.perf_counter())
+
+    def seconds(self) -> float:
+        """The median step, without the first."""
+        return statistics.median(end - start for start, end in pairwise(self.moments))
 
 
 def _entrant(name: str) -> _Entrant:
@@ -112,22 +116,26 @@ def _entrant(name: str) -> _Entrant:
     return _Entrant(f"stock TRL, {name}", trl, sdpa_kernel(SDPA_KERNELS[name]))
 
 
-def _train(entrant: _Entrant, make: TrainerMaker, options: TrainerOptions) -> _Run:
-    model, stopwatch = models.random_model(models.LLAMA_1B, options.model, options.layers), _Stopwatch()
-    on_gpu = default_device().type == "cuda"
+def _train(entrant: _Entrant, make: TrainerMaker, options: TrainerOptions) -> Run:
+    model = models.random_model(models.LLAMA_1B, options.model, options.layers)
+    with entrant.setting:
+        return timed(partial(make, entrant.trainers, model), options.steps)
+
+
+def timed(make: Callable[[dict[str, Any]], Any], steps: int) -> Run:
+    """Train with the trainer that `make` builds from the common arguments."""
+    stopwatch, on_gpu = Stopwatch(), default_device().type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         arguments = {
             "output_dir": folder,
-            "max_steps": options.steps + 1,
+            "max_steps": steps + 1,
             "bf16": on_gpu,
             "use_cpu": not on_gpu,
             "pad_to_multiple_of": None,  # TRL pads on Hopper, and a mask would cost stock its causal kernels.
         }
         arguments |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-        trainer = make(entrant.trainers, model, arguments)
+        trainer = make(arguments)
         trainer.add_callback(stopwatch)
         trainer.remove_callback(transformers.PrinterCallback)
-        with entrant.setting:
-            trainer.train()
-    seconds = statistics.median(end - start for start, end in pairwise(stopwatch.moments))
-    return _Run(seconds, trainer.state.log_history[0])
+        trainer.train()
+    return Run(stopwatch.seconds(), trainer.state.log_history[0])

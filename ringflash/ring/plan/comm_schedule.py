@@ -5,9 +5,9 @@ Every rank works this out for the whole ring, and so knows what to send without 
 """
 
 import functools
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from ringflash.ring.partition.partition import Partition, Ranges, integers
 from ringflash.ring.plan.steps import Transfers, assign_steps, simulate_pass
 
 _ACCEPTED_DELAY = 1.05  # the simulated time of a pass, over the busiest rank's own work
+_STEP_COST = 400  # On a GPU, one more block costs a query as much as this many more keys.
+_MOST_RUNS = 6  # A pair of ranks with more runs of keys gathers them into one message.
 
 
 class CommSchedule:
@@ -37,6 +39,7 @@ class CommSchedule:
     ) -> None:
         size = partition.size
         self.owned = [partition.owned_by(rank) for rank in range(size)]
+        self._chunk_ends = [owned.lengths.cumsum(0).tolist() for owned in self.owned]
         receivers, seen = _seen_keys(partition, parts)
         needed = torch.stack([owned.count_below(seen) for owned in self.owned])  # (owner, 2, ranges)
         self._needed = needed.numpy()
@@ -55,13 +58,24 @@ class CommSchedule:
         step = self.step.numpy()
         return np.flatnonzero(step[:, rank] == number).tolist(), np.flatnonzero(step[rank] == number).tolist()
 
-    def needed_rows(self, receiver: int, owner: int) -> slice | Tensor:
-        """The rows of the owner's shard that the receiver sees: a slice, if they are consecutive."""
+    def messages(self, receiver: int, owner: int) -> Sequence[slice | Tensor]:
+        """The rows of the owner's shard that the receiver sees, message by message.
+
+        A run of rows within one chunk needs no copy on either side: it is sent from where it lies, and
+        arrives in its place among the block's other keys.
+        """
         bounds = self._needed[owner, :, self._first_range[receiver] : self._first_range[receiver + 1]]
-        ranges = [(start, stop) for start, stop in zip(*bounds.tolist(), strict=True) if start < stop]
-        if all(a[1] == b[0] for a, b in pairwise(ranges)):
-            return slice(ranges[0][0], ranges[-1][1])
-        return Ranges(*torch.from_numpy(bounds)).numbers()
+        whole: list[slice] = []
+        for start, stop in zip(*bounds.tolist(), strict=True):
+            if start < stop:
+                whole.append(slice(whole.pop().start if whole and whole[-1].stop == start else start, stop))
+        ends, runs = self._chunk_ends[owner], list[slice]()
+        for rows in whole:
+            cuts = ends[bisect_right(ends, rows.start) : bisect_left(ends, rows.stop)]
+            if len(runs) + len(cuts) >= _MOST_RUNS:
+                return whole if len(whole) == 1 else [Ranges(*torch.from_numpy(bounds)).numbers()]
+            runs += starmap(slice, pairwise([rows.start, *cuts, rows.stop]))
+        return runs
 
 
 def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:
@@ -79,7 +93,8 @@ def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
         if step.max() <= 1:
             return True
         instant = Transfers(step[receivers, owners] - 1, receivers, owners, torch.zeros_like(owners))
-        return simulate_pass(work_by_step(pairs, step), instant) <= _ACCEPTED_DELAY * int(pairs.sum(1).max())
+        finish = simulate_pass(work_by_step(pairs, step), instant) + _STEP_COST * least * int(step.max() - 1)
+        return finish <= _ACCEPTED_DELAY * int(pairs.sum(1).max())
 
     if most <= least or is_enough(least):
         return steps_for(least)

@@ -21,7 +21,7 @@ _MOST_CHUNKS = 4096  # With more, counting the work between ranks is too slow, a
 
 
 class PeerSlice(NamedTuple):
-    """The rows that this rank sends to one peer, or receives from it, in one step."""
+    """The rows of one message, which this rank sends to a peer or receives from it."""
 
     peer: int  # its rank in the ring
     in_buffer: slice  # where they lie in the step's send or receive buffer
@@ -105,22 +105,22 @@ class RingPlan:
     def _step(self, number: int) -> Step:
         schedule, us = self._schedule, self._owner
         receivers, owners = schedule.peers(us, number)
-        sent = {peer: schedule.needed_rows(peer, us) for peer in receivers}
-        needed = {peer: schedule.needed_rows(us, peer) for peer in owners}
-        keys = {peer: schedule.owned[peer].numbers()[rows] for peer, rows in needed.items()}
-        peers = sorted(keys, key=lambda peer: int(keys[peer][0]))
-        positions, order, inverse = torch.cat([integers([]), *(keys[peer] for peer in peers)]), None, None
-        if len(peers) > 1 and (positions[1:] < positions[:-1]).any():
+        sent = [(peer, rows) for peer in receivers for rows in schedule.messages(peer, us)]
+        held = {peer: schedule.owned[peer].numbers() for peer in owners}
+        needed = [(peer, rows) for peer in owners for rows in schedule.messages(us, peer)]
+        needed.sort(key=lambda message: int(held[message[0]][message[1]][0]))
+        positions = torch.cat([integers([]), *(held[peer][rows] for peer, rows in needed)])
+        order = inverse = None
+        if len(owners) > 1 and (positions[1:] < positions[:-1]).any():
             positions, order = positions.sort()
             order = upload(order, self._device)
             inverse = order.argsort()
-        sends, receives = self._slices(sent), self._slices({peer: needed[peer] for peer in peers})
-        return Step(*self._block(positions)[:2], sends, receives, order, inverse)
+        return Step(*self._block(positions)[:2], self._slices(sent), self._slices(needed), order, inverse)
 
-    def _slices(self, rows_by_owner: dict[int, slice | Tensor]) -> list[PeerSlice]:
+    def _slices(self, messages: Sequence[tuple[int, slice | Tensor]]) -> list[PeerSlice]:
         """Lay the rows end to end. In another Ulysses group, the peer is the rank that has our heads."""
         slices, start = [], 0
-        for owner, rows in rows_by_owner.items():
+        for owner, rows in messages:
             stop = start + (rows.stop - rows.start if isinstance(rows, slice) else len(rows))
             rows = rows if isinstance(rows, slice) else upload(rows, self._device)
             peer = owner * self.partition.head_parallel + self._member
