@@ -185,6 +185,9 @@ def _serve(pipe, variables, start):
     os.environ.update(variables)
     torch.set_num_threads(1)
     from ringflash.distributed import bootstrap
+    from ringflash.ring.plan import comm_schedule
+
+    comm_schedule._STEP_COST = 0  # or the tests' short shards would all take one step
 
     if start:
         bootstrap.initialize()

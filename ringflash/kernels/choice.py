@@ -90,7 +90,9 @@ def warn_of_eager(reason: str) -> None:
 
 
 def _fastest(q: Tensor, v: Tensor, params: AttentionParams) -> str:
-    for name in (*_tuned(q, v, params.fp8), *BACKENDS[:-1]):
+    # A lone key's dV is a plain sum of dO. `portable` adds that in PyTorch's order, and `hopper` in reverse.
+    is_lone_key = v.shape[1] == 1 < q.shape[1] and not params.fp8
+    for name in (*(["portable"] if is_lone_key else _tuned(q, v, params.fp8)), *BACKENDS[:-1]):
         if (reason := refusal(name, q, v, False, params)) is None:
             return name
     warn_of_eager(str(reason))

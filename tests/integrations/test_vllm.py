@@ -4,6 +4,7 @@ Without a GPU, vLLM's CPU worker runs with its Triton kernels in the interpreter
 """
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -22,7 +23,6 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
     **({} if GPU else {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}),
 }
 SIZES = {"vocab_size": 128, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -71,12 +71,45 @@ def serve(folder, prompts):
         folder, attention_backend="RINGFLASH", dtype="float32", skip_tokenizer_init=True, block_size=16,
         max_model_len=512, max_num_batched_tokens=160, max_num_seqs=4, kv_cache_memory_bytes=2**22,
         enforce_eager=not GPU, enable_prefix_caching=True, compilation_config={"custom_ops": ["none"]},
+        gpu_memory_utilization=0.1,
     )  # fmt: skip
     sampling = vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, detokenize=False)
     results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
     answers = [result.outputs[0] for result in results]
     logs = [[step[n].logprob for n, step in zip(a.token_ids, a.logprobs, strict=True)] for a in answers]
     return [a.token_ids for a in answers], logs, steps
+
+
+def answers_of_a_real_model(backend):
+    """The greedy tokens of two rounds of questions, and how many prompt tokens came from the cache."""
+    import vllm
+
+    engine = vllm.LLM(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", attention_backend=backend, dtype="float16", max_model_len=4096,
+        max_num_batched_tokens=512, max_num_seqs=8, kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.1,
+        enable_prefix_caching=True,
+    )  # fmt: skip
+    assert engine.llm_engine.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    table = "".join(f"Locker {n} belongs to guest {n * 37 % 101}.\n" for n in range(150))
+    rounds = [
+        ["Why is the sky blue?", f"{table}Whose is locker 7?", "Count from one to twenty."],
+        [f"{table}Whose is locker 140?", f"{table[:999]}\nWhat is this text about?", "Name three rivers."],
+    ]
+    sampling, results = vllm.SamplingParams(temperature=0, max_tokens=40), []
+    for questions in rounds:
+        results += engine.chat(
+            [[{"role": "user", "content": x}] for x in questions], sampling, use_tqdm=False
+        )
+    return [list(x.outputs[0].token_ids) for x in results], sum(x.num_cached_tokens for x in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+def test_a_real_model_answers_as_under_the_default_back_end():
+    with ThreadPoolExecutor() as threads:
+        ours, default = threads.map(partial(in_a_process, answers_of_a_real_model), ["RINGFLASH", None])
+    print(f"{sum(map(len, ours[0]))} tokens, after {ours[1]} from the cache")
+    assert ours == default and ours[1] > 1000
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -171,3 +171,46 @@ def test_on_peaked_scores_the_worst_block_is_as_accurate_as_flash_attention_3s(c
         ratios[name] = errors[0] / errors[1]
         print(f"{name}: {errors[0]:.3%} against {errors[1]:.3%}, or {ratios[name]:.2f} times")
     assert max(ratios.values()) <= 1.2, ratios
+
+
+def in_float64_by_rows(q, k, v, dout):
+    """Causal attention's gradient of the keys, for one head that is too long for `dense`."""
+    q, k, v, dout = (x[0, :, 0].double() for x in (q, k, v, dout))
+    k.requires_grad_()
+    for stop in range(len(q), 0, -2048):
+        scores = q[stop - 2048 : stop] @ k[:stop].T * q.shape[1] ** -0.5
+        later = torch.ones_like(scores, dtype=torch.bool).triu(stop - 2047)
+        (scores.masked_fill(later, -torch.inf).softmax(1) @ v[:stop]).backward(dout[stop - 2048 : stop])
+    return k.grad[None, :, None]
+
+
+@on_hopper
+@pytest.mark.parametrize("score", [10, 12, 14])
+def test_when_the_first_key_takes_much_of_the_weight_dk_is_as_accurate_as_flash_attention_3s(score):
+    """The worst block's error is mostly that one key's, and varies widely. Hence the mean of many heads."""
+    flash = pytest.importorskip("flash_attn_interface").flash_attn_func
+    q, k, *others = tensors = inputs(65536, heads=(12, 12), dims=(128, 128))
+    q[..., 0], k[..., 0] = 4, 0
+    k[:, 0, :, 0] = score * 128**0.5 / 4
+    exact = torch.cat(
+        [in_float64_by_rows(*head) for head in zip(*(x.split(1, 2) for x in tensors), strict=True)], 2
+    )
+    ours, theirs = (
+        float((block_errors("dk", x["dk"], exact) / block_errors("dk", 0, exact)).amax(2).mean())
+        for x in (
+            differentiate(f, q, k, *others, causal=True)
+            for f in (attend, partial(flash, return_attn_probs=True))
+        )
+    )
+    print(f"{ours:.3%} against {theirs:.3%}, or {ours / theirs:.2f} times")
+    assert ours <= 1.2 * theirs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_lone_keys_dv_is_pytorchs_to_the_bit(deterministic):
+    q, k, v, dout = inputs(339, 1, heads=(12, 12), dims=(160, 160), dtype=torch.float16)
+    options = {"alibi_slopes": torch.linspace(0, 0.3, 12, device=DEVICE), "deterministic": deterministic}
+    got = differentiate(partial(ringflash.attention, return_lse=True), q, k, v, dout, **options)["dv"]
+    want = torch.einsum("bhqk,bqhd->bkhd", dout.new_ones(1, 12, 339, 1), dout)
+    assert torch.equal(got, want)

@@ -16,11 +16,13 @@ REST = "the rest"
 # A kind is told by the names of a kernel and of the operation that launched it. The first match counts.
 _KINDS = [
     (REST, r"triton_(poi|red|per)_"),  # torch.compile names its glue after the operations beside it.
-    ("attention", r"^_AttentionFunction|flash_?att|flash::|scaled_dot_product|cudnn_attention|flex_?attention"),
+    ("attention", r"attentionfunction|flash_?att|flash::|scaled_dot_product|cudnn_attention|flex_?attention"),
     ("recurrences", r"\bchunk\w+function|causal_?conv1d"),
     ("matmuls", r"aten::\w*mm_?\b|gemm|fused_(up|down)_proj|moe_bwd"),  # The last are Liger's experts.
     ("the optimizer", r"aten::linalg_vector_norm"),  # for the gradient's norm
 ]
+# The profiler's notes, such as "Command Buffer Full", get the kernels of an operation with the same number.
+_OVERHEAD = r"[A-Z][a-z]+( [A-Z][a-z]+)+|cu(da)?[A-Z]\w+"
 _RANGES = {timing.FORWARD: "attention", timing.BACKWARD: "attention", "Optimizer.step": "the optimizer"}
 KINDS = ("matmuls", "attention", "recurrences", "the optimizer", REST)
 
@@ -42,7 +44,7 @@ def breakdown(run: Callable[[], object]) -> Breakdown:
     with profiling() as profiler:
         run()
     found, on_gpu = Breakdown(Counter(), Counter()), default_device().type == "cuda"
-    for event in profiler.events():
+    for event in (x for x in profiler.events() if not re.fullmatch(_OVERHEAD, x.name)):
         kernels = [(x.name, x.duration) for x in event.kernels if x.name != event.name]
         for kernel, microseconds in kernels if on_gpu else [("", event.self_cpu_time_total)]:
             name = f"{event.name} {kernel}".strip()

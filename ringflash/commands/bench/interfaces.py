@@ -71,8 +71,6 @@ def _figures(options: Options, tokens: int, model_folder: str) -> Iterator[Figur
     for name, seconds in entrants.items():
         if outcome := models.within_memory(seconds, f"{case}: {name}"):
             yield Figure(case, name, "tokens/s", tokens / outcome[0])
-            if outcome[1]:
-                yield Figure(case, name, "peak GiB", outcome[1])
 
 
 def _model(options: Options) -> Any:

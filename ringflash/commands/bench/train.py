@@ -40,6 +40,8 @@ class Options(models.ModelOptions):
     """The tokens of a step."""
     medians: tuple[Natural, ...] = (0,)
     """The median lengths of the log-normal documents that they pack. 0 is one document."""
+    seeds: tuple[Natural, ...] = (0,)
+    """Each draws other lengths for those documents."""
     steps: Count = 3
     """The timed steps. They follow one that is not, unless this is 1."""
     peers: tuple[Literal["liger", "compiled", "cudnn", "flash", "none"], ...] = ("liger", "cudnn", "flash")
@@ -82,10 +84,8 @@ def main(options: Options) -> None:
 
 def figures(options: Options) -> Iterator[Figure]:
     """Entrants take turns, each with the GPU's memory to itself, from the same weights and tokens."""
-    for tokens, median in product(options.tokens, options.medians):
-        case = f"{tokens:,} tokens" + (f", documents of {median:,}" if median else "")
-        lengths = tuple(log_normal_documents(tokens, median=median)) if median else (tokens,)
-        first_steps = {}
+    for case, lengths in _cases(options).items():
+        tokens, first_steps = sum(lengths), {}
         for entrant in _entrants(options, packed=len(lengths) > 1):
             name = ", ".join(filter(None, entrant))
             outcome = models.within_memory(partial(measure, options, entrant, lengths), f"{case}: {name}")
@@ -103,6 +103,18 @@ def figures(options: Options) -> Iterator[Figure]:
                 yield Figure(case, name, "peak GiB", gib)
             if run.breakdown:
                 yield from _shares(case, name, run.breakdown)
+
+
+def _cases(options: Options) -> dict[str, tuple[int, ...]]:
+    """The lengths of each case's documents."""
+    cases: dict[str, tuple[int, ...]] = {}
+    for tokens, median, seed in product(options.tokens, options.medians, options.seeds):
+        if median:
+            name = f"{tokens:,} tokens, documents of {median:,}" + (f", seed {seed}" if seed else "")
+            cases[name] = tuple(log_normal_documents(tokens, seed, median))
+        else:
+            cases[f"{tokens:,} tokens"] = (tokens,)
+    return cases
 
 
 def _shares(case: str, entrant: str, found: Breakdown) -> Iterator[Figure]:

@@ -25,6 +25,8 @@ def refusal(q: Tensor, v: Tensor, params: AttentionParams) -> str | None:
     if dims not in large and any(size > 128 or size % 8 for size in dims):
         others = " or ".join(f"{a}:{b}" for a, b in large)
         return f"it takes head sizes that are multiples of 8 up to 128, or {others}, not {dim}:{value_dim}"
+    if dim != value_dim and q.shape[2] != v.shape[2] and not library.is_blackwell(q.device):
+        return "on this GPU, heads that share their keys need keys and values of one size"
     if q.shape[0] >= 2**16 or max(math.prod(q.shape[:3]) * max(dims), math.prod(v.shape)) >= 2**31:
         return "it takes batches of fewer than 2^16 rows, and tensors of fewer than 2^31 elements"
     return _option_refusal(params) or library.import_fault()

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import sys
-from contextlib import redirect_stdout
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
 
@@ -42,11 +44,18 @@ def import_fault() -> str | None:
     return None
 
 
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """It prints a line for each kernel that it compiles, and its compiler warns of the library's own code."""
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        yield
+
+
 def mask_plan(spans: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
     """The library's form of `BlockMask.by_query`, for inputs of these shapes. This waits for the GPU."""
     lo_and_hi = spans.expand(len(q), -1, -1).transpose(0, 1).flatten(1)
     ends = pad(lo_and_hi, (0, 0, 1, 0))[None].contiguous()  # (0, lo, hi) means the keys [0, 0) and [lo, hi).
-    with redirect_stdout(sys.stderr):  # It prints a line for each kernel that it compiles.
+    with _compiling():
         return load().create_mask_plan(ends, *map(_aligned, (q, k, v)), build_backward=True)
 
 
@@ -81,7 +90,7 @@ class FlexAttention:
         key = kind, *options.values(), *(x.stride() for x in (*tensors, last))
         if key not in self._operations:
             operation = kind(*tensors, self._plan, last, **options)
-            with redirect_stdout(sys.stderr):
+            with _compiling():
                 operation.compile()
             self._operations[key] = operation
         operation = self._operations[key]

@@ -18,14 +18,14 @@ from ringflash.ring.partition.partition import Partition, Ranges, integers
 from ringflash.ring.plan.steps import Transfers, assign_steps, simulate_pass
 
 _ACCEPTED_DELAY = 1.05  # the simulated time of a pass, over the busiest rank's own work
-_STEP_COST = 400  # On a GPU, one more block costs a query as much as this many more keys.
+_STEP_COST = 600  # On an H200, a further step costs each query up to as much as this many more keys.
 _MOST_RUNS = 6  # A pair of ranks with more runs of keys gathers them into one message.
 
 
 class CommSchedule:
     """The transfers of the whole ring. A step's buffer holds one rank's keys.
 
-    With `pairs`, the work by (receiver, owner), steps in which ranks would wait are merged, to `most_rows`.
+    With `pairs`, the work by (receiver, owner), uneven or short steps are merged, up to `most_rows`.
 
     Attributes:
         owned: the positions that each rank holds.
@@ -84,7 +84,7 @@ def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:
 
 
 def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
-    """Double the buffer from `least` rows up to `most` until ranks wait little, and return its steps."""
+    """Double the buffer from `least` rows up to `most` until little time is lost, and return its steps."""
     steps_for = functools.cache(functools.partial(assign_steps, rows))
     receivers, owners = rows.nonzero().T
 

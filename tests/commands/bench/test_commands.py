@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -203,6 +204,34 @@ def test_trainers_compute_a_tree_and_are_timed_beside_stock(tmp_path, monkeypatc
     found = entrants(figures(tmp_path, *arguments, "--model", str(tmp_path), *sizes))
     assert {name.partition(",")[0] for name in found} == {"ringflash", "stock TRL", *peers}
     assert len(found) == 2 + len(peers) and len(stored) >= 3 and set(stored) == {tree}
+
+
+def time_the_interfaces(arguments):
+    """The tokens of each call of attention."""
+    with patch.object(ringflash, "attention", wraps=ringflash.attention) as attention:
+        run_in_a_rank(arguments)
+    return [call.args[0].shape[:2].numel() for call in attention.call_args_list]
+
+
+@pytest.mark.slow
+def test_every_interface_is_timed_on_the_same_tokens(tmp_path):
+    config_of(head_dim=64, num_hidden_layers=1).save_pretrained(tmp_path)
+    options = [
+        "--model",
+        str(tmp_path),
+        "--tokens",
+        "64",
+        "--document",
+        "16",
+        "--lora-rank",
+        "2",
+        "--steps",
+        "1",
+    ]
+    options += ["--interfaces", "sft", "ddp", "--json", str(tmp_path / "figures.json")]
+    [tokens] = ranks.run(1, time_the_interfaces, ["bench", "interfaces", *options])
+    found = {row["entrant"] for row in json.loads((tmp_path / "figures.json").read_text())["figures"]}
+    assert found == {"own loop", "TRL's SFT", "train, ddp"} and set(tokens) == {64} and len(tokens) >= 10
 
 
 def test_a_plans_wait_is_timed_with_and_without_a_step_to_make_it_in(tmp_path):

@@ -3,6 +3,7 @@
 import threading
 import weakref
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,9 +14,9 @@ from ringflash.commands.plan.documents import log_normal_documents
 from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams, BackwardInputs
 from ringflash.ring.loop import RingAttention
-from ringflash.ring.partition import STRATEGIES, partition_tokens
+from ringflash.ring.partition import STRATEGIES, Partition, partition_tokens
 from ringflash.ring.partition.cost import pairs_between
-from ringflash.ring.plan import buffers, cache, planner
+from ringflash.ring.plan import buffers, comm_schedule, cache, planner
 from ringflash.ring.plan.cache import PlanCache
 from ringflash.ring.plan.comm_schedule import CommSchedule
 from ringflash.ring.plan.ring_plan import RingPlan
@@ -59,19 +60,31 @@ def plan_of(plans, kv_heads=8):
     return plans.get(MaskSpec(causal=True), q, k, k, AttentionParams(1.0))[0]
 
 
-def test_steps_are_merged_only_where_ranks_would_wait_and_only_up_to_so_many_bytes():
+def test_steps_are_merged_where_ranks_would_wait_and_only_up_to_so_many_bytes():
     def plan(documents, kv_heads):
         return plan_of(
             PlanCache(NullCommunicator(64, 5), partition_tokens(MILLION, 64, documents), {}), kv_heads
         )
 
     classic, packing = plan([MILLION], 8), log_normal_documents(MILLION, seed=1)
-    assert len(classic.steps) == 64 and classic.most_received == MILLION // 64
+    assert len(classic.steps) == 33 and classic.most_received == MILLION // 32
     narrow, wide = plan(packing, 8), plan(packing, 32)
     assert len(narrow.steps) <= 5 < len(wide.steps) and narrow.most_received > MILLION // 64
     for merged, kv_heads in ((narrow, 8), (wide, 32)):
         rows = max(merged.most_received, merged.most_sent)
         assert rows * buffers.bytes_per_row(kv_heads * 256, 2) <= buffers.MOST_BYTES
+
+
+@pytest.mark.parametrize(("tokens", "steps"), [(32768, 3), (65536, 3), (262144, 8)])
+def test_short_shards_take_fewer_steps(tokens, steps):
+    assert len(plan_of(PlanCache(NullCommunicator(8, 0), partition_tokens(tokens, 8), {})).steps) == steps
+
+
+@pytest.mark.parametrize(("chunks", "is_copied"), [(16, False), (40, False), (512, True)])
+def test_a_few_runs_of_keys_are_sent_from_where_they_lie_and_arrive_in_order(chunks, is_copied):
+    partition = Partition.of_chunks(torch.full((chunks,), 20480 // chunks), torch.arange(chunks) % 8, 8)
+    steps = plan_of(PlanCache(NullCommunicator(8, 3), partition, {})).steps[1:]
+    assert any(step.order is not None for step in steps) == is_copied
 
 
 class Idle:
@@ -139,7 +152,8 @@ def test_only_the_next_layouts_plan_is_made_ahead_and_in_another_thread(monkeypa
     assert made == [(101, True), (102, False), (103, False), (104, False), (104, True)]  # after a failure
 
 
-def test_buffers_do_not_grow_with_the_ring():
+def test_buffers_do_not_grow_with_the_ring(monkeypatch):
+    monkeypatch.setattr(comm_schedule, "_STEP_COST", 0)  # as if the shards were long
     """8,192 tokens a rank, with kernels that do nothing. The plan, which all layers share, is made first."""
     x, params, peaks = torch.zeros(1, 8192, 2, 64), AttentionParams(1.0), []
     for size in (4, 8, 16):

@@ -22,17 +22,39 @@ def install(patches: Patches, parts: ModelParts) -> None:
 
 
 def _expand(attention: Any, stock: Forward, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    if len(args) != 2 or kwargs or not is_class_method(attention, stock, internals.EXPAND_LATENTS):
+    is_usual = len(args) == 2 and not kwargs and is_class_method(attention, stock, internals.EXPAND_LATENTS)
+    if not is_usual or torch.compiler.is_compiling():
         return stock(*args, **kwargs)
     return _keys_and_values(attention, *args)
 
 
 def _keys_and_values(attention: Any, latents: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
     """All four are (batch, heads, tokens, dim). The two arguments have one head."""
-    sizes, both = [attention.qk_nope_head_dim, attention.v_head_dim], attention.kv_b_proj(latents)
-    keys, values = both.squeeze(1).unflatten(2, (-1, sum(sizes))).split(sizes, 3)
-    rotated = rotated.to(keys.dtype).transpose(1, 2).expand(*keys.shape[:3], -1)
-    return torch.cat([keys, rotated], 3).transpose(1, 2), values.transpose(1, 2)
+    dim, both = attention.qk_nope_head_dim, attention.kv_b_proj(latents)
+    both = both.squeeze(1).unflatten(2, (-1, dim + attention.v_head_dim))
+    keys, values = _Regrouped.apply(both, rotated.transpose(1, 2), dim)
+    return keys.transpose(1, 2), values.transpose(1, 2)
+
+
+class _Regrouped(torch.autograd.Function):
+    """Each head's first `dim` numbers, followed by `rotated`, are its key. The others are its value."""
+
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, rotated: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        ctx.dim = dim
+        return _joined(both[..., :dim], rotated), both[..., dim:].detach()
+
+    @staticmethod
+    def backward(ctx: Any, dkeys: Tensor, dvalues: Tensor) -> tuple[Tensor, Tensor, None]:
+        return _joined(dkeys[..., : ctx.dim], dvalues), dkeys[..., ctx.dim :].sum(2, keepdim=True), None
+
+
+def _joined(left: Tensor, right: Tensor) -> Tensor:
+    """Concatenate along the last axis. On strided tensors, `torch.cat` is several times slower."""
+    dim = left.shape[3]
+    out = left.new_empty(*left.shape[:3], dim + right.shape[3])
+    out[..., :dim], out[..., dim:] = left, right
+    return out
 
 
 def _try(attention: Any) -> bool:
