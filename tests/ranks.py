@@ -187,7 +187,7 @@ def _serve(pipe, variables, start):
     from ringflash.distributed import bootstrap
     from ringflash.ring.plan import comm_schedule
 
-    comm_schedule._STEP_COST = 0  # or the tests' short shards would all take one step
+    comm_schedule._STEP_COST = 0  # On a GPU, the tests' short shards would otherwise all take one step.
 
     if start:
         bootstrap.initialize()

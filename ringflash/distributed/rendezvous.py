@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from ringflash.distributed.errors import RingFaultError, name_ranks
@@ -15,6 +16,7 @@ from ringflash.distributed.launchers import LOOPBACK, Launch
 # Start-up gets at least this long, even if the ring's timeout is shorter: ranks load at their own pace.
 START_SECONDS = 120.0
 
+_WITH_NVLINK = ((8, 0), (9, 0), (10, 0), (10, 3))  # compute capabilities, but for a few cards on PCIe
 _served: list[dist.Store] = []  # kept until the process ends, since other ranks' threads poll it
 
 
@@ -95,7 +97,19 @@ def meet(store: dist.Store, ranks: Sequence[int], rank: int, seconds: float) -> 
                 answered = other
         return part.add("present", 0) >= len(ranks)
 
-    part.set(f"present/{rank}", "yes")
+    part.set(f"present/{rank}", _nvlink_node())
     part.add("present", 1)
     wait_for(all_are_present, lambda: [other for other in ranks if not part.check([f"present/{other}"])])
     return part
+
+
+def have_fast_links(part: dist.Store, ranks: Sequence[int]) -> bool:
+    """Whether the ranks that have met in this part are on one node's NVLink. All get the same answer."""
+    nodes = set(part.multi_get([f"present/{rank}" for rank in ranks]))
+    return len(nodes) == 1 and all(nodes)
+
+
+def _nvlink_node() -> str:
+    """This node's name, or nothing if this rank's GPU is of a kind without NVLink."""
+    has_nvlink = torch.cuda.is_initialized() and torch.cuda.get_device_capability() in _WITH_NVLINK
+    return socket.gethostname() if has_nvlink else ""

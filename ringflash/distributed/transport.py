@@ -21,7 +21,7 @@ from ringflash.distributed.channels import GlooChannel, Messages, NcclChannel, c
 from ringflash.distributed.diagnostics.stream_markers import StreamMarker
 from ringflash.distributed.diagnostics.watchdog import COMPILE_SECONDS, CommWatchdog, Wait
 from ringflash.distributed.errors import RingFaultError, name_ranks
-from ringflash.distributed.rendezvous import START_SECONDS, meet
+from ringflash.distributed.rendezvous import START_SECONDS, have_fast_links, meet
 from ringflash.distributed.signatures import MessageTag
 
 T = TypeVar("T")
@@ -34,6 +34,8 @@ class Communicator:
 
     This base class has no channels, which is enough for a single rank. `connect` makes the real one.
     """
+
+    has_fast_links = False  # so fast that even a short step hides the next one's transfers
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
@@ -116,6 +118,7 @@ class _ConnectedCommunicator(Communicator):
         self._nccl: dict[range, NcclChannel] = {}
         seconds = max(timeout, START_SECONDS)
         self._store = meet(store, ranks, dist.get_rank(), seconds)
+        self.has_fast_links = have_fast_links(self._store, ranks)
         try:
             self._gloo = GlooChannel(dist.PrefixStore("gloo", self._store), ranks, seconds, self._limit)
         except RuntimeError as error:

@@ -17,6 +17,8 @@ from ringflash.distributed.transport import Communicator, WaitFunction
 class NullCommunicator(Communicator):
     """Sends nothing. What would arrive is copied from random numbers, so that the kernels draw real power."""
 
+    has_fast_links = True
+
     def __init__(self, size: int, rank: int) -> None:
         super().__init__(tuple(range(size)), rank)
         self._noise: dict[torch.dtype, Tensor] = {}
@@ -65,6 +67,8 @@ class ReplayCommunicator(Communicator):
     A rank receives what its peer sent when that last ran, or else zeros. So a call's messages are right once
     every rank has run it once for each exchange that depends on an earlier one.
     """
+
+    has_fast_links = True
 
     def __init__(self, size: int, rank: int, sent: dict[Hashable, Tensor]) -> None:
         super().__init__(tuple(range(size)), rank)

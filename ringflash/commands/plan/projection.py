@@ -16,6 +16,8 @@ from ringflash.ops.memory.footprint import recurrent_widening, row_numbers
 from ringflash.ring.partition import Partition, partition_tokens
 from ringflash.ring.plan import buffers
 
+_NVLINK_BYTES = 100e9  # a second. A link of a node that is as fast is taken for NVLink.
+
 
 class Projection(NamedTuple):
     """One sequence on one ring. The tensors have a value for each rank."""
@@ -73,7 +75,10 @@ def _attention(shape: AttentionShape, machines: Machines, job: Job, partition: P
     numbers = row_numbers(shape, split)
     most_rows = buffers.most_rows(numbers, 2)
     documents = tuple(shape.chunks(list(partition.document_lengths)))
-    simulation = Simulation(replace(partition, documents=documents), MaskSpec(True, window), most_rows)
+    fast_links = machines.channels(job.ring_size) == NODE_CHANNELS and machines.node_bytes >= _NVLINK_BYTES
+    simulation = Simulation(
+        replace(partition, documents=documents), MaskSpec(True, window), most_rows, fast_links
+    )
     forward, backward = (2 * n * heads / split for n in (dim + value_dim, 3 * dim + 2 * value_dim))
     row_seconds = 2 * numbers / _speeds(machines, job)
     # Between a Ulysses group's ranks go q, k, v and the output; then q, k, v, dout and three gradients.

@@ -20,12 +20,14 @@ class Simulation:
         buffer_rows: the most rows that any rank receives in one of them.
     """
 
-    def __init__(self, partition: Partition, mask: MaskSpec, most_rows: int) -> None:
+    def __init__(
+        self, partition: Partition, mask: MaskSpec, most_rows: int, fast_links: bool = False
+    ) -> None:
         pairs = pairs_between(partition, mask)
         parts = mask._replace(documents=(partition.document_lengths,)).parts(
             partition.tokens, partition.tokens
         )
-        schedule = CommSchedule(partition, parts, pairs, most_rows)
+        schedule = CommSchedule(partition, parts, pairs, most_rows, fast_links)
         self.work, self.rows, self.steps = pairs.sum(1), schedule.rows, schedule.steps
         self.buffer_rows = int(work_by_step(schedule.rows, schedule.step).max())
         self._pairs, self._step = work_by_step(pairs, schedule.step), schedule.step

@@ -84,9 +84,9 @@ class PlanCache:
     def _plan(
         self, mask: MaskSpec, device: torch.device, most_rows: int, ahead: bool = False
     ) -> Future[RingPlan]:
-        partition, rank = self.partition, self.comm.rank
-        key = (_key(mask), device, min(most_rows, partition.tokens))
-        make = partial(RingPlan, partition, mask, rank, device, most_rows)
+        partition, rank, fast_links = self.partition, self.comm.rank, self.comm.has_fast_links
+        key = (_key(mask), device, min(most_rows, partition.tokens), fast_links)
+        make = partial(RingPlan, partition, mask, rank, device, most_rows, fast_links)
         return cached(self._plans, key, lambda: plan_for((*self._contents, *key), make, device, ahead))
 
     @cached_property

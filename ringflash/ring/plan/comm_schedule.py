@@ -25,7 +25,8 @@ _MOST_RUNS = 6  # A pair of ranks with more runs of keys gathers them into one m
 class CommSchedule:
     """The transfers of the whole ring. A step's buffer holds one rank's keys.
 
-    With `pairs`, the work by (receiver, owner), uneven or short steps are merged, up to `most_rows`.
+    With `pairs`, the work by (receiver, owner), steps in which ranks would wait are merged, to `most_rows`.
+    With `fast_links`, so are short ones. On slower links, they must stay short to overlap their transfers.
 
     Attributes:
         owned: the positions that each rank holds.
@@ -35,7 +36,12 @@ class CommSchedule:
     """
 
     def __init__(
-        self, partition: Partition, parts: Sequence[MaskPart], pairs: Tensor | None = None, most_rows: int = 0
+        self,
+        partition: Partition,
+        parts: Sequence[MaskPart],
+        pairs: Tensor | None = None,
+        most_rows: int = 0,
+        fast_links: bool = False,
     ) -> None:
         size = partition.size
         self.owned = [partition.owned_by(rank) for rank in range(size)]
@@ -50,7 +56,8 @@ class CommSchedule:
         if pairs is None:
             self.step = assign_steps(self.rows, least)
         else:
-            self.step = _merged_steps(self.rows, pairs, least, min(most_rows, partition.tokens))
+            step_cost = _STEP_COST * least if fast_links else 0
+            self.step = _merged_steps(self.rows, pairs, least, min(most_rows, partition.tokens), step_cost)
         self.steps = int(self.step.max())
 
     def peers(self, rank: int, number: int) -> tuple[list[int], list[int]]:
@@ -83,7 +90,7 @@ def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:
     return pairs.new_zeros(int(step.max()) + 1, len(pairs)).scatter_add_(0, step.T, pairs.T).double()
 
 
-def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
+def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int, step_cost: int) -> Tensor:
     """Double the buffer from `least` rows up to `most` until little time is lost, and return its steps."""
     steps_for = functools.cache(functools.partial(assign_steps, rows))
     receivers, owners = rows.nonzero().T
@@ -93,7 +100,7 @@ def _merged_steps(rows: Tensor, pairs: Tensor, least: int, most: int) -> Tensor:
         if step.max() <= 1:
             return True
         instant = Transfers(step[receivers, owners] - 1, receivers, owners, torch.zeros_like(owners))
-        finish = simulate_pass(work_by_step(pairs, step), instant) + _STEP_COST * least * int(step.max() - 1)
+        finish = simulate_pass(work_by_step(pairs, step), instant) + step_cost * int(step.max() - 1)
         return finish <= _ACCEPTED_DELAY * int(pairs.sum(1).max())
 
     if most <= least or is_enough(least):

@@ -55,14 +55,20 @@ class RingPlan:
     """
 
     def __init__(
-        self, partition: Partition, mask: MaskSpec, rank: int, device: torch.device, most_rows: int = 0
+        self,
+        partition: Partition,
+        mask: MaskSpec,
+        rank: int,
+        device: torch.device,
+        most_rows: int = 0,
+        fast_links: bool = False,
     ) -> None:
         self.partition, self.rank, self._device = partition, rank, device
         assert partition.tree is None or mask == MaskSpec(causal=True), "see recurrence/window.py"
         if partition.documents is not None:
             mask = mask._replace(documents=(partition.documents,))
         parts = mask.parts(partition.tokens, partition.tokens)
-        self._schedule = CommSchedule(partition, parts, _work(partition, mask, parts), most_rows)
+        self._schedule = CommSchedule(partition, parts, _work(partition, mask, parts), most_rows, fast_links)
         self._owner, self._member = divmod(rank, partition.head_parallel)
         self._own = self._schedule.owned[self._owner].numbers()
         self._parts = [_of_queries(part, self._own) for part in parts]

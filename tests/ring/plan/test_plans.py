@@ -2,27 +2,33 @@
 
 import threading
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ringflash
+from ringflash.base.handles import lookup
 from ringflash.base.masks.spec import MaskSpec
 from ringflash.commands.bench.links import NullCommunicator
 from ringflash.commands.plan.documents import log_normal_documents
+from ringflash.distributed import rendezvous
 from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams, BackwardInputs
 from ringflash.ring.loop import RingAttention
 from ringflash.ring.partition import STRATEGIES, Partition, partition_tokens
 from ringflash.ring.partition.cost import pairs_between
-from ringflash.ring.plan import buffers, comm_schedule, cache, planner
+from ringflash.ring.plan import buffers, cache, comm_schedule, planner
 from ringflash.ring.plan.cache import PlanCache
 from ringflash.ring.plan.comm_schedule import CommSchedule
 from ringflash.ring.plan.ring_plan import RingPlan
-from tests import calls
+from tests import calls, ranks
 from tests.ops.memory.peak import Allocations
-from tests.reference import visible
+from tests.reference import assert_matches, inputs, visible
+from tests.ring.checks import sharded_results
 
 MILLION = 1 << 20
 
@@ -53,6 +59,10 @@ def test_every_token_has_one_owner_and_each_rank_gets_just_the_keys_that_it_sees
         assert max(rows.sum(0).max(), rows.sum(1).max()) <= max(partition.counts)
 
 
+class SlowLinks(NullCommunicator):
+    has_fast_links = False
+
+
 def plan_of(plans, kv_heads=8):
     q, k = (
         torch.zeros((), dtype=torch.bfloat16).expand(1, len(plans.positions), n, 128) for n in (32, kv_heads)
@@ -62,12 +72,10 @@ def plan_of(plans, kv_heads=8):
 
 def test_steps_are_merged_where_ranks_would_wait_and_only_up_to_so_many_bytes():
     def plan(documents, kv_heads):
-        return plan_of(
-            PlanCache(NullCommunicator(64, 5), partition_tokens(MILLION, 64, documents), {}), kv_heads
-        )
+        return plan_of(PlanCache(SlowLinks(64, 5), partition_tokens(MILLION, 64, documents), {}), kv_heads)
 
     classic, packing = plan([MILLION], 8), log_normal_documents(MILLION, seed=1)
-    assert len(classic.steps) == 33 and classic.most_received == MILLION // 32
+    assert len(classic.steps) == 64 and classic.most_received == MILLION // 64
     narrow, wide = plan(packing, 8), plan(packing, 32)
     assert len(narrow.steps) <= 5 < len(wide.steps) and narrow.most_received > MILLION // 64
     for merged, kv_heads in ((narrow, 8), (wide, 32)):
@@ -76,8 +84,32 @@ def test_steps_are_merged_where_ranks_would_wait_and_only_up_to_so_many_bytes():
 
 
 @pytest.mark.parametrize(("tokens", "steps"), [(32768, 3), (65536, 3), (262144, 8)])
-def test_short_shards_take_fewer_steps(tokens, steps):
-    assert len(plan_of(PlanCache(NullCommunicator(8, 0), partition_tokens(tokens, 8), {})).steps) == steps
+def test_short_shards_take_fewer_steps_but_only_on_fast_links(tokens, steps):
+    fast, slow = (
+        PlanCache(kind(8, 0), partition_tokens(tokens, 8), {}) for kind in (NullCommunicator, SlowLinks)
+    )
+    assert (len(plan_of(fast).steps), len(plan_of(slow).steps)) == (steps, 8)
+
+
+def on_nodes(nodes):
+    """Check a ring whose ranks claim these nodes, and return its steps. Its timeout makes it a new one."""
+    node = nodes[dist.get_rank()]
+    with (
+        patch.object(rendezvous, "_nvlink_node", return_value=node),
+        patch.object(comm_schedule, "_STEP_COST", 600),
+    ):
+        ring = ringflash.Ring(timeout=200 + len("".join(nodes)))
+        layout, tensors = ring.layout(77), inputs(77)
+        results = sharded_results(layout, *tensors, causal=True)
+        assert_matches(results, *tensors, visible(77, causal=True))
+        return len(plan_of(lookup(layout.handle)).steps)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "steps"), [("aaaa", 2), (["a", "a", "a", "bb"], 4), (["a", "a", "a", ""], 4)], ids=str
+)
+def test_links_are_fast_only_if_every_rank_has_nvlink_on_one_node(nodes, steps):
+    assert ranks.run(4, on_nodes, nodes) == [steps] * 4
 
 
 @pytest.mark.parametrize(("chunks", "is_copied"), [(16, False), (40, False), (512, True)])
@@ -152,12 +184,11 @@ def test_only_the_next_layouts_plan_is_made_ahead_and_in_another_thread(monkeypa
     assert made == [(101, True), (102, False), (103, False), (104, False), (104, True)]  # after a failure
 
 
-def test_buffers_do_not_grow_with_the_ring(monkeypatch):
-    monkeypatch.setattr(comm_schedule, "_STEP_COST", 0)  # as if the shards were long
+def test_buffers_do_not_grow_with_the_ring():
     """8,192 tokens a rank, with kernels that do nothing. The plan, which all layers share, is made first."""
     x, params, peaks = torch.zeros(1, 8192, 2, 64), AttentionParams(1.0), []
     for size in (4, 8, 16):
-        plans = PlanCache(NullCommunicator(size, 1), partition_tokens(8192 * size, size), {})
+        plans = PlanCache(SlowLinks(size, 1), partition_tokens(8192 * size, size), {})
         ring = RingAttention(plans.comm, *plans.get(MaskSpec(causal=True), x, x, x, params))
         for _ in range(2):
             with Allocations() as allocations:
