@@ -8,6 +8,7 @@ from ringflash.kernels.common.launcher import Launcher
 from ringflash.kernels.common.operands import state_and_result
 from ringflash.kernels.common.tile_ranges import work_tile_of
 from ringflash.kernels.contract import AttentionParams, Queries, Result, State
+from ringflash.kernels.portable.state import Rows, load_state, store
 from ringflash.kernels.portable.tiles import dense_tile
 
 _ROWS = 32
@@ -59,11 +60,8 @@ def merge_kernel(
         return
 
     rows, batch_head = first + tl.arange(0, BLOCK_M), batch.to(tl.int64) * heads + head
-    row_at, live = batch_head * n_queries + rows, rows < n_queries
-    at, exists = dense_tile(batch, head, rows, n_queries, heads, DIM)
-    m = tl.load(state.m + row_at, live & (has_state > 0), score_mod.LOWEST)
-    l = tl.load(state.l + row_at, live & (has_state > 0), 0.0)
-    o = tl.load(state.o + at, exists & (has_state > 0), 0.0)
+    tile = Rows(batch, head, rows, n_queries, heads)
+    m, l, o = load_state(state, tile, has_state, DIM)
 
     in_part = (rows >= start) & (rows < start + part_rows)
     part_lse = tl.load(part.lse + batch_head * part_rows + rows - start, in_part, float("-inf"))
@@ -75,14 +73,7 @@ def merge_kernel(
     decay, weight = tl.exp2(m - m_new), tl.exp2(part_m - m_new)
     l = l * decay + weight
     o = o * decay[:, None] + part_out.to(tl.float32) * weight[:, None]
-    if is_final:
-        lse, factor = score_mod.finalize(m_new, l, sinks, head)
-        tl.store(result.lse + row_at, lse, live)
-        tl.store(result.out + at, o * factor[:, None], exists)
-    else:
-        tl.store(state.m + row_at, m_new, live)
-        tl.store(state.l + row_at, l, live)
-        tl.store(state.o + at, o, exists)
+    store(state, result, tile, State(m_new, l, o), sinks, is_final, DIM)
 
 
 _launch = Launcher(merge_kernel)

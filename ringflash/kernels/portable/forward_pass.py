@@ -10,9 +10,9 @@ from ringflash.kernels.common import score_mod, tile_ranges, tile_shares
 from ringflash.kernels.common.operands import RUN_TIME_ARGUMENTS, early_tiles, state_and_result
 from ringflash.kernels.common.score_mod import ScoreMod
 from ringflash.kernels.contract import AttentionParams, Keys, Queries, Result, State
+from ringflash.kernels.portable.state import Rows, load_state, store
 from ringflash.kernels.portable.tiles import (
     Source,
-    dense_tile,
     load_tile,
     matmul,
     nth_tile,
@@ -90,11 +90,8 @@ def forward_kernel(
 
     rows = first + tl.arange(0, BLOCK_M)
     batch_head = batch.to(tl.int64) * heads + head
-    row_at, live = batch_head * n_queries + rows, rows < n_queries
-    at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
-    m = tl.load(state.m + row_at, live & (has_state > 0), score_mod.LOWEST)
-    l = tl.load(state.l + row_at, live & (has_state > 0), 0.0)
-    o = tl.load(state.o + at, exists & (has_state > 0), 0.0)
+    tile = Rows(batch, head, rows, n_queries, heads)
+    m, l, o = load_state(state, tile, has_state, VALUE_DIM)
 
     q = load_tile(Q, batch, head, first, n_queries, BLOCK_M, DIM)
     lo, hi = tile_ranges.load_spans(spans, n_queries, rows[:, None])
@@ -121,12 +118,4 @@ def forward_kernel(
             v = load_tile(V, batch, kv_head, start, n_keys, BLOCK_N, VALUE_DIM)
             o = matmul(score_mod.dropped(p, mod, query, key), v, o * decay[:, None])
 
-    at, exists = dense_tile(batch, head, rows, n_queries, heads, VALUE_DIM)
-    if is_last:
-        lse, factor = score_mod.finalize(m, l, sinks, head)
-        tl.store(result.lse + row_at, lse, live)
-        tl.store(result.out + at, o * factor[:, None], exists)
-    else:
-        tl.store(state.m + row_at, m, live)
-        tl.store(state.l + row_at, l, live)
-        tl.store(state.o + at, o, exists)
+    store(state, result, tile, State(m, l, o), sinks, is_last, VALUE_DIM)
