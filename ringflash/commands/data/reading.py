@@ -21,7 +21,7 @@ from ringflash.commands.data.records.chats import Chat
 from ringflash.commands.data.tally import Tally
 from ringflash.commands.data.tokenizer import Tokenizer
 
-VERSION = 5  # Raise it with any change that could give other documents: it is part of a cache's name.
+VERSION = 6  # Raise it with any change that could give other documents: it is part of a cache's name.
 
 _MAX_FAULTS_KEPT = 5
 _MAX_FIELDS_KEPT = 50

@@ -81,6 +81,23 @@ def test_a_template_that_reads_dolcis_fields_gets_them_as_they_are(name):
     assert text == tokenizer._inner.apply_chat_template(DOLCI["messages"], tokenize=False)
 
 
+def test_reasoning_beside_a_bare_call_is_learnt():
+    bare_call = {"role": "tool_call", "content": OSLO, "thinking": "THOUGHT"}
+    record = {"messages": [user("Q"), answer("Let me see."), bare_call]}
+    [target] = learnt(tokenizer_with(source_of("qwen3")), record)[1]
+    assert target.startswith("<think>\nTHOUGHT\n</think>\n\nLet me see.")
+
+
+def test_two_fields_for_one_thing_must_agree():
+    tokenizer = tokenizer_with(source_of("qwen2_5"))
+    both = {"system": "S", "system_prompt": "S", "tools": TOOLS, "functions": [TOOLS[0]["function"]]}
+    record = {"messages": OPENAI["messages"][1:], **both}
+    assert learnt(tokenizer, record) == learnt(tokenizer, OPENAI)
+    for name, other in (("system_prompt", "Other"), ("functions", [{"name": "other"}])):
+        with pytest.raises(ValueError, match=f"and {name} differ"):
+            learnt(tokenizer, record | {name: other})
+
+
 def test_a_call_in_pythons_syntax_keeps_its_name_and_its_values():
     written = 'get-it.now(a=true, b=None, c=[1.5, "x)"], d={"e": null})'
     record = {"messages": [user("Q"), dolci("assistant", function_calls=written)]}
@@ -105,6 +122,12 @@ def test_a_weight_of_zero_masks_an_answer_on_the_message_or_on_its_parts():
         ([answer("", function_calls="lookup('Oslo')")], r"must look like name\(key=value\)"),
         ([answer("", function_calls="lookup(city=print(1))")], r"must look like name\(key=value\)"),
         ([answer("<think>one</think>A", thinking="another")], "other reasoning in its content"),
+        ([answer("A", thinking="one", reasoning="another")], "thinking and reasoning differ"),
+        ([parts("assistant", ("reasoning", "R"), ("text", "A")) | {"thinking": "S"}], "content and thinking"),
+        ([answer("", tool_calls=[OSLO], function_call=ROME)], "tool_calls and function_call differ"),
+        ([answer("", tool_calls=[OSLO], function_calls=[ROME])], "tool_calls and function_calls differ"),
+        ([answer("", tool_calls=[OSLO], function_calls="lookup(city='Rome')")], "function_calls differ"),
+        ([answer("a", thinking="R"), {"role": "tool_call", "content": OSLO, "thinking": "S"}], "differ"),
     ],
 )
 def test_what_cannot_be_learnt_as_it_is_marked_is_refused(messages, complaint):

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ringflash.commands.data.documents import BadRecordError
-from ringflash.commands.data.records.fields import structured, without_nulls
+from ringflash.commands.data.records.fields import agreed, structured, without_nulls
 
 Function = dict[str, Any]  # {"type": "function", "function": {"name": ..., ...}}
 
@@ -21,10 +21,20 @@ def tools(given: Any) -> list[Function]:
     return found
 
 
+def joined(known: list[Function], more: list[Function]) -> list[Function]:
+    return known + [tool for tool in more if tool not in known]
+
+
 def calls(given: Any) -> list[Function]:
     """Reads one call or a list of them, as objects or as a string of JSON."""
     found = structured(given, "its tool calls") or []
     return [_call(call) for call in (found if isinstance(found, list) else [found])]
+
+
+def agreed_calls(fields: dict[str, list[Function]]) -> list[Function]:
+    """The calls of a message that may list them in several fields. Only their ids may differ."""
+    agreed({name: [call["function"] for call in listed] for name, listed in fields.items()})
+    return next(filter(None, fields.values()), [])
 
 
 def python_calls(text: str) -> list[Function]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ringflash.commands.data.documents import BadRecordError, Text
 from ringflash.commands.data.records import calls, messages
-from ringflash.commands.data.records.fields import checked_text, not_text, structured, without_nulls
+from ringflash.commands.data.records.fields import agreed, checked_text, not_text, structured, without_nulls
 from ringflash.commands.data.records.messages import Message, Parsed
 
 MAX_MESSAGES = 10_000
@@ -70,6 +70,7 @@ def _with_call(answer: Parsed, call: Parsed, crosses_prompt: bool) -> Parsed:
     if crosses_prompt or (call.is_learnt is not None and call.is_learnt != (answer.is_learnt is not False)):
         raise BadRecordError("a call is part of the answer before it, and only one of the two is a target.")
     answer.message.setdefault("tool_calls", []).extend(call.message.get("tool_calls", ()))
+    messages.gather_reasoning(answer.message, "a call's reasoning", call.message.get("reasoning_content", ""))
     return answer
 
 
@@ -79,13 +80,13 @@ def _says_nothing(answer: Message) -> bool:
 
 def _system_message(record: dict[str, Any], first: Message) -> list[Message]:
     """Returns the record's system prompt as a message, unless it has none or the chat starts with it."""
-    name = next((name for name in SYSTEM_FIELDS if record.get(name)), None)
-    if name is None:
+    prompt = agreed({name: record.get(name) for name in SYSTEM_FIELDS})
+    if prompt is None:
         return []
     if first["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": checked_text(record[name], name)}]
-    if first["content"] != record[name]:
-        raise BadRecordError(f"{name} and the chat's first message are different system prompts. Keep one.")
+        return [{"role": "system", "content": checked_text(prompt, "the system prompt")}]
+    if first["content"] != prompt:
+        raise BadRecordError("a field and the chat's first message are different system prompts. Keep one.")
     return []
 
 
@@ -94,9 +95,12 @@ def _variables(record: dict[str, Any], tools_in_messages: list[calls.Function]) 
     if not isinstance(variables, dict):
         raise BadRecordError(f"chat_template_kwargs must be an object, and is {variables!r:.40}.")
     variables = without_nulls(variables)
-    tools = calls.tools(record.get("tools") or record.get("functions"))
+    listed = {name: record.get(name) for name in ("tools", "functions")}
+    listed["the tools in chat_template_kwargs"] = variables.get("tools")
+    tools = agreed({name: calls.tools(value) for name, value in listed.items()}) or []
     if tools or tools_in_messages:
-        variables["tools"] = tools + [tool for tool in tools_in_messages if tool not in tools]
-    if documents := structured(record.get("documents"), "documents"):
+        variables["tools"] = calls.joined(tools, tools_in_messages)
+    own = structured(record.get("documents"), "documents")
+    if documents := agreed({"documents": own, "those in chat_template_kwargs": variables.get("documents")}):
         variables["documents"] = documents
     return variables

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from ringflash.base import textfiles
@@ -44,6 +45,15 @@ def not_text(problem: str, is_image: bool) -> BadRecordError:
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def agreed(fields: dict[str, Any]) -> Any:
+    """The value of fields that are other names for one thing, or None if all are empty. They must agree."""
+    given = [(name, value) for name, value in fields.items() if value]
+    for (name, value), (other, its_value) in pairwise(given):
+        if value != its_value:
+            raise BadRecordError(f"{name} and {other} differ, and only one can be read. Keep one.")
+    return given[0][1] if given else None
 
 
 def checked_text(value: Any, name: str) -> str:

@@ -8,6 +8,7 @@ from ringflash.base import textfiles
 from ringflash.commands.data.documents import BadRecordError
 from ringflash.commands.data.records import calls
 from ringflash.commands.data.records.fields import (
+    agreed,
     checked_text,
     not_text,
     refuse_unused,
@@ -77,7 +78,7 @@ def parsed(fields: Any) -> Parsed:
     if made:
         message["tool_calls"] = made
     message = {"role": role, "content": "".join(parts["text"]), **message}
-    _gather_reasoning(message, "".join(parts["reasoning"]))
+    gather_reasoning(message, "the reasoning in its content", "".join(parts["reasoning"]))
     tools = [tool for part in parts["tools"] for tool in calls.tools(part)]
     return Parsed(message, _is_learnt(said, role), speaker in _CALL_ROLES, tools)
 
@@ -101,12 +102,11 @@ def _take_calls(message: Message) -> list[calls.Function]:
     for name in ("function_calls", "functions"):
         if not message.get(name):
             message.pop(name, None)
-    given = message.pop("tool_calls", None) or message.pop("function_call", None)
+    given = {name: message.pop(name, None) for name in ("tool_calls", "function_call")}
     listed = message.get("function_calls", "")
     if not isinstance(listed, str) or listed.lstrip().startswith(("[", "{")):
-        given = given or listed
-        del message["function_calls"]
-    return calls.calls(given)
+        given["function_calls"] = message.pop("function_calls")
+    return calls.agreed_calls({name: calls.calls(value) for name, value in given.items()})
 
 
 def _take_switches(fields: dict[str, Any]) -> list[tuple[str, bool]]:
@@ -149,10 +149,14 @@ def _parts(content: Any, said: list[tuple[str, bool]]) -> dict[str, list[Any]]:
     return found
 
 
-def _gather_reasoning(message: Message, reasoning: str) -> None:
-    """Moves the reasoning to `reasoning_content`. Some datasets repeat it at the start of the content."""
-    for name in _REASONING_FIELDS:
-        reasoning = checked_text(message.pop(name, ""), f"its {name}") or reasoning
+def gather_reasoning(message: Message, origin: str, more: str) -> None:
+    """Moves the message's reasoning to `reasoning_content`, with `more` that was found in `origin`.
+
+    Some datasets repeat it in several fields, or at the start of the content.
+    """
+    given = {origin: more} | {x: checked_text(message.pop(x, ""), f"its {x}") for x in _REASONING_FIELDS}
+    agreed({name: text.strip() for name, text in given.items()})
+    reasoning = max(given.values(), key=len)
     if not reasoning:
         return
     message["reasoning_content"] = reasoning

@@ -40,9 +40,12 @@ class Forms:
             if is_target and ("reasoning_content" in message or "</think>" in message["content"]):
                 variables.setdefault("enable_thinking", True)  # Some templates would drop it otherwise.
             if "function_calls" in message and not self._reads("function_calls"):
-                message.setdefault("tool_calls", calls.python_calls(message.pop("function_calls")))
+                written = calls.python_calls(message.pop("function_calls"))
+                given = {"tool_calls": message.get("tool_calls", []), "function_calls": written}
+                message["tool_calls"] = calls.agreed_calls(given)
             if "functions" in message and not self._reads("functions"):
-                variables.setdefault("tools", calls.tools(message.pop("functions")))
+                tools = calls.tools(message.pop("functions"))
+                variables["tools"] = calls.joined(variables.get("tools", []), tools)
         return chat._replace(messages=listed, variables=variables)
 
     def of_messages(self, listed: list[Message], variables: dict[str, Any]) -> list[Message]:
