@@ -1,6 +1,7 @@
 """Extending a model's context: changes to RoPE that compose with the scaling that it already has."""
 
 import logging
+import math
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
@@ -55,12 +56,27 @@ def _checked(scaling: Rope, rope: Rope) -> Rope:
     unused = set(scaling) - {"rope_type", *_OF_ANY_TYPE}
     if kind == "default" and unused:
         raise ValueError(f"rope_scaling: {min(unused)} needs a rope_type, such as yarn or linear.")
-    for key in ("rope_theta", "factor"):
-        if key in scaling:
-            if type(scaling[key]) not in (int, float) or not scaling[key] >= 1:
-                raise ValueError(f"rope_scaling: {key} is {scaling[key]!r}, and must be at least 1.")
-            scaling[key] = float(scaling[key])
-    return scaling
+    for key, value in scaling.items():
+        if wanted := _unmet_rule(key, value):
+            raise ValueError(f"rope_scaling: {key} is {value!r}, and must be {wanted}.")
+    return scaling | {key: float(scaling[key]) for key in ("rope_theta", "factor") if key in scaling}
+
+
+def _unmet_rule(key: str, value: Any) -> str | None:
+    """What the value should be, if it is not. Transformers only warns of most wrong values."""
+    if key in ("rope_theta", "factor", "original_max_position_embeddings"):
+        return None if _is_number(value, least=1) else "a finite number of at least 1"
+    if key == "rope_type" or value is None:
+        return None
+    if key == "truncate":
+        return None if isinstance(value, bool) else "true or false"
+    if key in ("short_factor", "long_factor", "mrope_section"):
+        return None if isinstance(value, list) and all(map(_is_number, value)) else "a list of numbers"
+    return None if _is_number(value) else "a finite number of at least 0"
+
+
+def _is_number(value: Any, least: int = 0) -> bool:
+    return type(value) in (int, float) and least <= value < math.inf
 
 
 def _scale(rope: Rope, scaling: Rope, context: int, tokens: int) -> None:

@@ -58,6 +58,12 @@ def test_yarn_that_already_reaches_the_length_stays(positions, tokens):
         ({"rope_type": "default"}, {"rope_theta": 1e4}, "50 times faster"),
         (LONGROPE, {"rope_type": "longrope"}, "long_factor of your own"),
         (YARN, {"rope_type": "yran"}, "Did you mean 'yarn'"),
+        (YARN, {"original_max_position_embeddings": "8k"}, "is '8k', and must be a finite number"),
+        (YARN, {"original_max_position_embeddings": -4}, "is -4, and must be .* at least 1"),
+        (YARN, {"attention_factor": "a"}, "attention_factor is 'a'"),
+        (YARN, {"factor": float("inf")}, "factor is inf"),
+        (YARN, {"truncate": "no"}, "must be true or false"),
+        (LONGROPE, {"long_factor": 3}, "must be a list of"),
     ],
 )
 def test_scaling_that_would_damage_the_model_is_refused(rope, scaling, message):
