@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ringflash.commands import storage
 from ringflash.commands.data.tokenizer import Tokenizer
 from ringflash.commands.limits import Checked, Count
 from ringflash.commands.train import lora, messages, model
 from ringflash.commands.train import options as training
 from ringflash.commands.train.checkpoint import migrate
-from ringflash.commands.train.checkpoint.load import Checkpoint, finished
+from ringflash.commands.train.checkpoint.load import Checkpoint
 from ringflash.commands.train.export import config as configs
 from ringflash.commands.train.export.exporter import Exporter
 from ringflash.commands.train.weights import loader
@@ -60,7 +61,7 @@ def main(options: Options) -> None:
 
 
 def _checkpoint(run: Path, step: int | None) -> Checkpoint:
-    folders = {int(folder.name.removeprefix("step-")): folder for folder in finished(run)}
+    folders = storage.checkpoints_of(run)
     if not folders:
         raise ValueError(f"{run} holds no checkpoint. Name a run's folder, such as runs/1.")
     if step not in (None, *folders):

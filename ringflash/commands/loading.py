@@ -53,7 +53,7 @@ class Pretrained:
     """A model's name or folder, a run's folder, or that of a PEFT LoRA adapter, which names its base."""
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        name = _export_of(Path(name)) if Path(name, "run.json").exists() else name
+        name = _export_of(Path(name)) if storage.is_run(Path(name)) else name
         self.name, self._trust = name, {"trust_remote_code": trust_remote_code}
         self._base = _base_of(name) if is_adapter(name) else name
         trained_under = Path(name, BASE_CONFIG)
@@ -114,8 +114,7 @@ def _export_of(run: Path) -> str:
     export = next((folder for folder in folders if folder.is_dir()), None)
     if export is None:
         raise ValueError(f"{run} has not exported a model yet. Run `ringflash export {run}`.")
-    saved = run.glob("checkpoints/step-" + "[0-9]" * 8)
-    last = max((int(folder.name.removeprefix("step-")) for folder in saved), default=0)
+    last = max(storage.checkpoints_of(run), default=0)
     step = _record(export).get("step", last)
     if step < last:
         raise ValueError(

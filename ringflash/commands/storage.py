@@ -1,6 +1,11 @@
-"""Atomic writes: a file or folder appears whole or not at all, even if the machine dies."""
+"""The files that ringflash stores: writing them atomically, and finding and reading them again.
 
+A file or folder appears whole or not at all, even if the machine dies.
+"""
+
+import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -8,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ringflash.base import textfiles
+RUN_RECORD, CHECKPOINTS = "run.json", "checkpoints"  # in a run's folder
 
 
 class LaterFormatError(ValueError):
@@ -91,7 +96,10 @@ def write_text(path: Path, text: str) -> None:
 
 def read_record(path: Path, newest_format: int) -> dict[str, Any]:
     """A JSON object that ringflash wrote, in a format that this version can read."""
-    record = textfiles.parse_json(path.read_text("utf-8-sig", "replace"), str(path))
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: not valid JSON: {error}.") from None
     found = record.get("format") if isinstance(record, dict) else None
     if found not in range(1, newest_format + 1):
         raise LaterFormatError(
@@ -99,6 +107,20 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
             "Upgrade ringflash, if that is what wrote the file."
         )
     return record
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_RECORD).exists()
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """The folders of a run's finished checkpoints by their steps, the earliest first."""
+    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def last_checkpoint_of(run: Path) -> Path | None:
+    return next(reversed(checkpoints_of(run).values()), None)
 
 
 def flush(path: Path) -> None:

@@ -33,12 +33,14 @@ class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            summary = json.loads((folder / _SUMMARY).read_text())
+            summary = storage.read_record(folder / _SUMMARY, FORMAT)
             self.digest: str = summary["digest"]
             self.tokens: int = summary["tokens"]
             self.longest_example: int = summary["longest_example"]
             self.tally = Tally(**summary["tally"]) if "tally" in summary else None  # Release 0.1 kept none.
             count = summary["documents"]
+        except storage.LaterFormatError:
+            raise
         except (ValueError, KeyError, TypeError, FileNotFoundError):
             raise self._damaged(_SUMMARY) from None
         self._ids = self._mapped(_TOKENS, "<u4", self.tokens)

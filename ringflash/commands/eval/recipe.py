@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ringflash.commands import storage
 from ringflash.commands.train import recipe
 
 # The options that say how data is read, and that `train` has under the same names.
@@ -19,7 +20,7 @@ def evaluated(given: dict[str, Any]) -> dict[str, Any]:
     found = {name: written[name] for name in _AS_THEY_ARE if name in written}
     before = [run.model] if run.model and not run.model_config else []
     out = Path(run.out).expanduser() if run.out else None
-    after = [str(out)] if out and (out / "run.json").exists() else []
+    after = [str(out)] if out and storage.is_run(out) else []
     found["model"] = given.get("model", (*before, *after))
     if found["model"][:1] == (run.model,):  # A trained model has its scaling already.
         found["rope_scaling"] = run.rope_scaling

@@ -9,14 +9,14 @@ from typing import Any
 
 import filelock
 
-from ringflash.commands import storage
+from ringflash.commands import loading, storage
 from ringflash.distributed import job
 
 FORMAT = 1
 
 _RUNS = Path("runs")
-_EXPORTS = ("model", "adapter")
-_OURS = ("run.json", "metrics.jsonl", "checkpoints", *_EXPORTS)
+_EXPORTS = (loading.MODEL, loading.ADAPTER)
+_OURS = (storage.RUN_RECORD, "metrics.jsonl", storage.CHECKPOINTS, *_EXPORTS)
 _LOCK = ".lock"
 _LOCK_SECONDS = 3  # The ranks of a job that was just killed need a moment to exit.
 
@@ -32,7 +32,7 @@ def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
     else:
         folder = _lock_next(held)
     found = [name for name in _OURS if (folder / name).exists()]
-    if found and "run.json" not in found:
+    if found and not storage.is_run(folder):
         raise ValueError(f"{folder} holds {found[0]}, which a run would replace. Choose another --out.")
     if found and not resume and not _is_restart(folder):
         raise ValueError(f"{folder} holds another run. Pass --resume to continue it, or another --out.")
@@ -71,7 +71,7 @@ def begin(folder: Path) -> str:
     """Mark the folder as this launch's, and return the run's id, which resuming keeps."""
     run_id = _record(folder).get("id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
     record = {"format": FORMAT, "id": run_id, "launch": _launch()}
-    storage.write_text(folder / "run.json", json.dumps(record, indent=2) + "\n")
+    storage.write_text(folder / storage.RUN_RECORD, json.dumps(record, indent=2) + "\n")
     return run_id
 
 
@@ -101,8 +101,7 @@ def _lock_next(held: ExitStack) -> Path:
 
 
 def _record(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    return storage.read_record(path, FORMAT) if path.exists() else {}
+    return storage.read_record(folder / storage.RUN_RECORD, FORMAT) if storage.is_run(folder) else {}
 
 
 def _launch() -> str | None:

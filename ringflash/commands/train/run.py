@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ringflash.commands import launch
+from ringflash.commands import launch, storage
 from ringflash.commands.data.tokenizer import Tokenizer
 from ringflash.commands.train import (
     context,
@@ -23,7 +23,7 @@ from ringflash.commands.train import (
     settings,
 )
 from ringflash.commands.train.checkpoint import migrate
-from ringflash.commands.train.checkpoint.load import Checkpoint, finished, latest
+from ringflash.commands.train.checkpoint.load import Checkpoint, latest
 from ringflash.commands.train.engines import zero_config
 from ringflash.commands.train.export import room
 from ringflash.commands.train.export.config import described
@@ -96,7 +96,9 @@ def main(options: Options) -> None:
         if loop.progress.step < chosen.steps:
             with _monitor(loop, network) as monitor:
                 loop.train(monitor)
-        job.on_first(lambda: exporter.write(Checkpoint(finished(out)[-1])), patiently=True)
+        job.on_first(
+            lambda: exporter.write(Checkpoint(storage.checkpoints_of(out)[chosen.steps])), patiently=True
+        )
 
 
 def _ring(options: Options) -> Ring:

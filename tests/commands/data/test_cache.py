@@ -44,6 +44,14 @@ def test_a_damaged_file_is_refused_by_name(load, write, name, damage):
             load(file, began=began)
 
 
+def test_a_later_format_is_refused(load, write):
+    data = load(file := write("a.txt", "text"))
+    path = data.parts[0].corpus.folder / "corpus.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(ValueError, match="has format 2, and this ringflash reads up to 1"):
+        load(file, began=data.identity)
+
+
 def test_each_job_checks_a_corpus_once(load, write, monkeypatch):
     corpus, checks = load(write("a.txt", "text")).parts[0].corpus, []
     monkeypatch.setattr(Corpus, "verify", lambda _: checks.append(1))

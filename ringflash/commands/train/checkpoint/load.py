@@ -1,7 +1,6 @@
 """Finding a run's checkpoints, and restoring an engine from one."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +21,6 @@ from ringflash.distributed import job
 
 FORMAT = 3
 INDEX = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)")
 
 
 @dataclass
@@ -147,7 +145,8 @@ class Checkpoint:
         except storage.LaterFormatError:
             raise
         except (KeyError, TypeError, ValueError, FileNotFoundError, safetensors.SafetensorError) as error:
-            earlier = [folder for folder in finished(self.folder.parent.parent) if folder < self.folder]
+            folders = storage.checkpoints_of(self.folder.parent.parent).values()
+            earlier = [folder for folder in folders if folder < self.folder]
             offer = f"Move {self.folder} away to resume from {earlier[-1]}." if earlier else None
             cause = str(error).removeprefix(f"{path}: ").rstrip(".")
             raise ValueError(f"{path} is damaged ({cause}). {offer or 'No earlier step is saved.'}") from None
@@ -159,13 +158,8 @@ def part_prefix() -> str:
 
 
 def latest(run: Path) -> Checkpoint | None:
-    folders = finished(run)
-    return Checkpoint(folders[-1]) if folders else None
-
-
-def finished(run: Path) -> list[Path]:
-    matches = ((_NAME.fullmatch(path.name), path) for path in (run / "checkpoints").glob("step-*"))
-    return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
+    folder = storage.last_checkpoint_of(run)
+    return Checkpoint(folder) if folder else None
 
 
 def _overlap(a: range, b: range) -> range:

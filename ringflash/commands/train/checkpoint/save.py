@@ -21,7 +21,7 @@ from torch import Tensor
 from ringflash.base import cgroups
 from ringflash.commands import storage
 from ringflash.commands.train.checkpoint import pieces
-from ringflash.commands.train.checkpoint.load import FORMAT, INDEX, Progress, finished, part_prefix
+from ringflash.commands.train.checkpoint.load import FORMAT, INDEX, Progress, part_prefix
 from ringflash.commands.train.engines.base import WEIGHT, Engine
 from ringflash.distributed import job
 
@@ -77,7 +77,8 @@ class Saver:
     def start(self, progress: Progress, wait: bool) -> None:
         """Begin a checkpoint. With `wait`, also finish it, copying only one file's values at a time."""
         self.finish()
-        folder, moments = self._run / "checkpoints" / f"step-{progress.step:08d}", self._engine.moments()
+        folder = self._run / storage.CHECKPOINTS / f"step-{progress.step:08d}"
+        moments = self._engine.moments()
         index = {
             "format": FORMAT,
             **asdict(progress),
@@ -114,7 +115,7 @@ class Saver:
             record = index | {"parts": [name for names in files for name in names]}
             (storage.draft_of(folder) / INDEX).write_text(json.dumps(record) + "\n")
             storage.publish(folder)
-            self._thread.submit(_remove, finished(self._run)[: -self._keep])
+            self._thread.submit(_remove, list(storage.checkpoints_of(self._run).values())[: -self._keep])
 
         with writing(folder, self._run):
             try:
@@ -135,8 +136,8 @@ def writing(folder: Path, run: Path) -> Iterator[None]:
 
 
 def what_is_left(run: Path) -> str:
-    folders = finished(run)
-    return f"{folders[-1]} is whole, and --resume goes on from it." if folders else "No step is saved."
+    last = storage.last_checkpoint_of(run)
+    return f"{last} is whole, and --resume goes on from it." if last else "No step is saved."
 
 
 def _copied_parts(engine: Engine, kinds: list[str]) -> Iterator[Part]:

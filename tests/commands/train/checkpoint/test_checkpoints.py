@@ -52,6 +52,7 @@ def zeros_at_the_start(path):
         ("rank-00001-00002.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-4])),
         ("rank-00000-00001.safetensors", lambda path: path.unlink()),
         ("checkpoint.json", zeros_at_the_start),
+        ("checkpoint.json", lambda path: path.write_bytes(path.read_bytes().replace(b"silu", b"sil\xff"))),
     ],
 )
 def test_a_damaged_file_is_named_and_the_checkpoint_before_it_offered(tmp_path, two_steps, file, damage):
