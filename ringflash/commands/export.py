@@ -39,7 +39,7 @@ class Options(Checked):
 
 def main(options: Options) -> None:
     with messages.shown():
-        run = Path(options.run).expanduser()
+        run = Path(options.run)
         checkpoint = _checkpoint(run, options.step)
         if options.lora_merge and not checkpoint.settings.lora_rank:
             raise ValueError(f"{run} trained all weights, so it has no adapter. Leave out --lora-merge.")

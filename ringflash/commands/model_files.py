@@ -46,7 +46,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def absolute(name: str | None) -> str | None:
     """A name that means the same from any working folder: a full path, or the name on the Hub."""
-    return str(Path(name).expanduser().resolve()) if name and Path(name).expanduser().exists() else name
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 def folder_of(name: str, revision: str | None = None, with_weights: bool = False) -> Path:

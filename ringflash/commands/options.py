@@ -4,6 +4,7 @@ jsonargparse reads the dataclass's fields, defaults and docstrings, and converts
 """
 
 import argparse
+import os
 import re
 import types
 import typing
@@ -22,6 +23,11 @@ jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 _VALUED_SWITCHES: dict[Any, tuple[str, str]] = {
     bool | typing.Literal["auto"]: ("[auto]", "auto"),
     bool | float: ("[TOLERANCE]", r"[-+]?[.\d]+(e[-+]?\d+)?%?"),
+}
+# The options that may name a path. A shell expands no `~` in a recipe, or after `--option=`.
+_PATHS = {
+    *("model", "tokenizer", "chat_template", "data", "eval_data", "deepspeed", "out", "cache", "recipe"),
+    *("run", "json", "plot", "prompt_file", "prompts"),
 }
 
 
@@ -68,7 +74,13 @@ def _values(parse: Callable[..., Any], text: str | list[str], where: str) -> dic
     except argparse.ArgumentError as error:
         message = re.sub(r"a <class '(\w+)'>", r"\1", str(error).removeprefix("Parser key "))
         raise ValueError(f"{where}: {' '.join(message.split())}") from None
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in parsed.items()}
+    return {key: _as_a_field(key, value) for key, value in parsed.items()}
+
+
+def _as_a_field(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_as_a_field(key, item) for item in value)
+    return os.path.expanduser(value) if key in _PATHS and isinstance(value, str) else value
 
 
 class _Parser(jsonargparse.ArgumentParser):

@@ -57,6 +57,13 @@ def test_the_options_type_decides_what_a_value_means(read):
     assert given == {"out": "1e5", "steps": 5, "resume": True, "data": ("1.0",), "keep": 3, "offload": True}
 
 
+def test_a_tilde_is_the_home_folder_in_every_path(read, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    given = read("model: ~/m\ndata: [~/d, e]\nexclude: ~/x", "--tokenizer=~/t")
+    paths = {"model": "/home/a/m", "data": ("/home/a/d", "e"), "tokenizer": "/home/a/t"}
+    assert given == paths | {"exclude": ("~/x",)}
+
+
 def test_a_repeated_flag_adds_to_a_list_and_replaces_a_pair(read):
     given = read(RECIPE, "--data", "a", "--betas", "0", "0", "--data=007", "--betas", "0.5", "0.9")
     assert (given["data"], given["betas"]) == (("a", "007"), (0.5, 0.9))

@@ -85,7 +85,7 @@ class Cache:
     """A folder of corpora. `job` is the same on all ranks, so that only one checks each copy of a corpus."""
 
     def __init__(self, folder: str | None, job: str) -> None:
-        self.root = Path(folder).expanduser() if folder else textfiles.cache_folder("data")
+        self.root = Path(folder) if folder else textfiles.cache_folder("data")
         self._job = job
 
     def corpus(self, of: Reading) -> Corpus:

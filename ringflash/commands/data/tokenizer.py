@@ -195,7 +195,7 @@ def _load(name: str, trust_remote_code: bool) -> Any:
 
 def _template_in(name: str, trust_remote_code: bool) -> Any:
     """Reads the template of a Jinja file, of a JSON file such as tokenizer_config.json, or of a model."""
-    path = Path(name).expanduser()
+    path = Path(name)
     template: Any
     if path.is_file() and path.suffix != ".json":
         template = textfiles.read_text(path)

@@ -84,7 +84,7 @@ def _held_out_by(options: Options) -> tuple[Tokenizer, list[Split]]:
             "Pass other --data, or --tasks retrieval."
         )
     tokenizer = model.tokenizer_of(run, config)
-    data = dataset.load(run, chosen, tokenizer, Path(run.out).expanduser() if run.out else None)
+    data = dataset.load(run, chosen, tokenizer, Path(run.out) if run.out else None)
     return tokenizer, [split(part.corpus, chosen.held_out)[1] for part in data.parts]
 
 

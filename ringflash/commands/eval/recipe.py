@@ -19,8 +19,7 @@ def evaluated(given: dict[str, Any]) -> dict[str, Any]:
     run, written = recipe.read(given["recipe"])
     found = {name: written[name] for name in _AS_THEY_ARE if name in written}
     before = [run.model] if run.model and not run.model_config else []
-    out = Path(run.out).expanduser() if run.out else None
-    after = [str(out)] if out and storage.is_run(out) else []
+    after = [str(Path(run.out))] if run.out and storage.is_run(Path(run.out)) else []
     found["model"] = given.get("model", (*before, *after))
     if found["model"][:1] == (run.model,):  # A trained model has its scaling already.
         found["rope_scaling"] = run.rope_scaling

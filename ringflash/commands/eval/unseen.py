@@ -20,7 +20,7 @@ def places(parts: list[Split], names: Iterable[str], cache: Cache, is_runs_data:
     """For each part, the places of the documents that none of these models' runs was trained on."""
     left = [list(range(len(part))) for part in parts]
     for name in names:
-        folder = Path(name).expanduser()
+        folder = Path(name)
         checkpoint = latest(folder) or latest(folder.parent)
         if not checkpoint:
             continue

@@ -23,7 +23,7 @@ _LOCK_SECONDS = 3  # The ranks of a job that was just killed need a moment to ex
 
 def claim(out: str | None, resume: bool, held: ExitStack) -> Path:
     """The run's folder, locked until `held` closes."""
-    folder = Path(out).expanduser() if out else _to_resume(resume)
+    folder = Path(out) if out else _to_resume(resume)
     if folder:
         try:
             _lock(folder, held, _LOCK_SECONDS)

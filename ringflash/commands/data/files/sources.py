@@ -82,9 +82,9 @@ def standard_library() -> Source:
 
 
 def _find(request: Request, but: Iterable[Path]) -> Source:
-    path, revision, subset = Path(request.name).expanduser(), None, None
+    path, revision, subset = Path(request.name), None, None
     if not path.exists() and (parts := _NAME.fullmatch(request.name)):
-        path, revision, subset = Path(parts["path"]).expanduser(), parts["revision"], parts["subset"]
+        path, revision, subset = Path(parts["path"]), parts["revision"], parts["subset"]
         if not path.exists() and _is_hub_name(parts["path"]):
             return _on_the_hub(request, Repository.at(parts["path"], revision), subset)
     if not path.exists() or revision or (subset and not path.is_dir()):

@@ -128,7 +128,7 @@ def _with_what_was_logged(index: Record, metrics: Path) -> Record:
 
 
 def _may_have_splits(request: Request) -> bool:
-    return not Path(request.name).expanduser().is_file()
+    return not Path(request.name).is_file()
 
 
 def _inputs_as_released(of: Reading) -> list[Any]:
