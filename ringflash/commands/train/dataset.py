@@ -1,21 +1,20 @@
 """A run's data: what it trains on, and what it is evaluated on."""
 
-import hashlib
 import logging
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ringflash.commands.data import reading, report
+from ringflash.commands.data import overlap, reading, report
 from ringflash.commands.data.cache import Cache, Corpus, digest_of
 from ringflash.commands.data.files import formats, sources
 from ringflash.commands.data.files.request import Request
-from ringflash.commands.data.files.sources import File, Source
+from ringflash.commands.data.files.sources import Source
 from ringflash.commands.data.packing import Cursor, MixturePacker, Packer, Sequence, Split, split
 from ringflash.commands.data.reading import Reading
 from ringflash.commands.data.report import Part
@@ -27,7 +26,6 @@ from ringflash.distributed import job
 
 Identity = dict[str, Any]  # What a checkpoint records of the data.
 
-_SMALL_FILE_BYTES = 1 << 16
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +151,7 @@ def load(
         parts = [*parts, loader.part(options.eval_data, evaluation=True, tokens=settings.tokens)]
         held_out = (split(parts[-1].corpus, 0)[0],)
     if not migrate.has_other_rules(identity):
-        _refuse_overlap(parts, settings.held_out)
+        overlap.refuse(parts, settings.held_out)
     if options.eval_every and not held_out[0]:
         raise ValueError("--eval-every has nothing to evaluate on. Pass --held-out or --eval-data.")
     report.log_summary(parts, sum(map(len, held_out)), settings.tokens)
@@ -237,45 +235,3 @@ def _refuse_or_warn(options: Options, could_be_the_reading: bool) -> None:
         "data options, tokenizer and --cache, or pass --accept-changed-data to go on with the data as it "
         "reads now."
     )
-
-
-def _refuse_overlap(parts: list[Part], held_out: float) -> None:
-    """Data that is read twice cannot be held out. A mixture that holds nothing out may repeat it."""
-    seen: dict[Any, tuple[Part, str]] = {}
-    sizes = {file.path.stat().st_size for file in _texts_to_compare(parts[-1])}
-    for part in parts:
-        for key, name in _contents(part, sizes):
-            if key not in seen:
-                seen[key] = part, name
-                continue
-            other, first = seen[key]
-            if part.share is None and other is not part:
-                copy = "" if first == name else f", as {first}"
-                raise ValueError(
-                    f"{name} is in --eval-data, and is also trained on{copy}. Leave it out of --data, or out "
-                    "of its folder with --exclude, or use --held-out instead."
-                )
-            if held_out or other is part:
-                raise reading.read_twice(first, name)
-
-
-def _texts_to_compare(part: Part) -> Iterator[File]:
-    """The text files of `--eval-data`. Folders may share a licence or another small file without harm."""
-    files = (file for source in part.sources for file in source.files) if part.share is None else ()
-    for file in files:
-        is_local_text = file.format == formats.PROSE and not file.repository
-        if is_local_text and (not file.name or file.path.stat().st_size > _SMALL_FILE_BYTES):
-            yield file
-
-
-def _contents(part: Part, sizes: set[int]) -> Iterator[tuple[Any, str]]:
-    """Yields keys for the part's content, each with a file's name. Files of these `sizes` are hashed."""
-    for source in part.sources:
-        files = {file.identity(): file for file in source.files}  # Debian's Python links to its own files.
-        for identity, file in files.items():
-            yield (identity, source.request.column), str(file)
-            if sizes and not file.repository and file.path.stat().st_size in sizes:
-                with open(file.path, "rb") as content:
-                    yield hashlib.file_digest(content, "sha256").digest(), str(file)
-    if part.corpus.tally:
-        yield from part.corpus.tally.starts.items()
