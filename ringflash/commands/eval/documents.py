@@ -4,7 +4,6 @@ import dataclasses
 import heapq
 import logging
 import secrets
-from pathlib import Path
 
 from ringflash.commands.data.cache import Cache
 from ringflash.commands.data.documents import Document, target_count
@@ -29,7 +28,9 @@ def longest(options: Options, models: list[Pretrained], tokens: int) -> list[Doc
         tokenizer, parts = _held_out_by(options)
     else:
         tokenizer = _tokenizer(options, models[0])
-        corpus = dataset.corpus_of(options.data, tokenizer, _reading(options), evaluation=True)
+        corpus = dataset.corpus_of(
+            options.data, tokenizer, _reading(options), evaluation=True, is_all_data=not options.recipe
+        )
         parts = [split(corpus, 0)[0]]
     for other in models:
         _check_vocabulary(tokenizer, other, options.trust_remote_code)
@@ -84,7 +85,7 @@ def _held_out_by(options: Options) -> tuple[Tokenizer, list[Split]]:
             "Pass other --data, or --tasks retrieval."
         )
     tokenizer = model.tokenizer_of(run, config)
-    data = dataset.load(run, chosen, tokenizer, Path(run.out) if run.out else None)
+    data = dataset.load(run, chosen, tokenizer)
     return tokenizer, [split(part.corpus, chosen.held_out)[1] for part in data.parts]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ringflash.commands.data import overlap, reading, report
 from ringflash.commands.data.cache import Cache, Corpus, digest_of
-from ringflash.commands.data.files import formats, sources
+from ringflash.commands.data.files import sources
 from ringflash.commands.data.files.request import Request
 from ringflash.commands.data.files.sources import Source
 from ringflash.commands.data.packing import Cursor, MixturePacker, Packer, Sequence, Split, split
@@ -56,7 +56,8 @@ class _Loader:
     """Finds and tokenises the data. All ranks call its methods together, and rank 0 looks for the files."""
 
     def __init__(self, options: Options, tokenizer: Tokenizer, run: Path | None = None) -> None:
-        self.options, self.tokenizer, self.run = options, tokenizer, run
+        self.options, self.tokenizer = options, tokenizer
+        self.run = run or (Path(options.out) if options.out else None)
         self.cache = Cache(options.cache, job=job.on_first(secrets.token_hex))
 
     def readings(self, requests: list[Request], apart: bool = False) -> list[Reading]:
@@ -69,15 +70,22 @@ class _Loader:
         rules = options.ignore_fields, options.skip_bad_records, options.allow_template_drops
         return [Reading(x, self.tokenizer, *rules) for x in ([[x] for x in found] if apart else [found])]
 
-    def training(self, began: Identity | None, tokens: int) -> tuple[list[Part], str | None]:
-        """Returns the parts to train on, and the digest of their inputs. A resumed run keeps its tokens."""
+    def training(
+        self, began: Identity | None, tokens: int, evaluated: list[Source]
+    ) -> tuple[list[Part], str | None]:
+        """Returns the parts to train on, and the digest of their inputs. A resumed run keeps its tokens.
+
+        `evaluated` holds the sources of `--eval-data`, to which `--exclude` applies too.
+        """
         options, shares = self.options, _shares(self.options.data_weights)
         requests, read = _requests(options, options.data), partial(self.readings, apart=len(shares) > 1)
         corpora = self._without_reading(began, requests, read) if began else []
         if len(corpora) == len(shares):
             return [Part([], corpus, share) for corpus, share in zip(corpora, shares, strict=True)], None
         readings = read(requests)
-        _check_column([source for x in readings for source in x.sources])
+        found = [source for x in readings for source in x.sources]
+        sources.check_column(found)
+        sources.check_globs(options.exclude, [*found, *evaluated])
         inputs = digest_of([x.inputs() for x in readings])
         corpora = self._kept(began) if began and began["data_inputs"] == inputs else []
         if not corpora:
@@ -86,8 +94,11 @@ class _Loader:
                 corpora = [self.cache.fitted(corpus, tokens) for corpus in corpora]
         return list(map(Part, (x.sources for x in readings), corpora, shares)), inputs
 
-    def part(self, names: tuple[str, ...], evaluation: bool, tokens: int | None = None) -> Part:
+    def reading(self, names: tuple[str, ...], evaluation: bool) -> Reading:
         [found] = self.readings(_requests(self.options, names, evaluation))
+        return found
+
+    def part(self, found: Reading, evaluation: bool, tokens: int | None = None) -> Part:
         corpus = self.cache.corpus(found)
         fitted = self.cache.fitted(corpus, tokens) if tokens else corpus
         return Part(found.sources, fitted, share=None if evaluation else 1.0)
@@ -129,13 +140,15 @@ def load(
     run: Path | None = None,
     began: Identity | None = None,
 ) -> Dataset:
-    """`began` is the identity in the checkpoint that is being resumed."""
+    """`run` is the run's folder, by default `--out`. `began` is the identity in the resumed checkpoint."""
     if options.cached_data and options.accept_changed_data:
         raise ValueError(
             "--cached-data keeps the run's tokens, and --accept-changed-data does not. Drop one."
         )
     loader = _Loader(options, tokenizer, run)
-    parts, inputs = loader.training(None if options.accept_changed_data else began, settings.tokens)
+    evaluated = loader.reading(options.eval_data, evaluation=True) if options.eval_data else None
+    to_keep = None if options.accept_changed_data else began
+    parts, inputs = loader.training(to_keep, settings.tokens, evaluated.sources if evaluated else [])
     identity = {"data": _digest(parts), "data_inputs": inputs, "data_rules": reading.VERSION}
     has_changed = began is not None and began["data"] != identity["data"]
     if began and has_changed:
@@ -147,8 +160,8 @@ def load(
 
     shares = _shares(options.data_weights)
     training, held_out = zip(*(split(part.corpus, settings.held_out) for part in parts), strict=True)
-    if options.eval_data:
-        parts = [*parts, loader.part(options.eval_data, evaluation=True, tokens=settings.tokens)]
+    if evaluated:
+        parts = [*parts, loader.part(evaluated, evaluation=True, tokens=settings.tokens)]
         held_out = (split(parts[-1].corpus, 0)[0],)
     if not migrate.has_other_rules(identity):
         overlap.refuse(parts, settings.held_out)
@@ -161,10 +174,22 @@ def load(
 
 
 def corpus_of(
-    names: tuple[str, ...], tokenizer: Tokenizer, options: Options, evaluation: bool = False
+    names: tuple[str, ...],
+    tokenizer: Tokenizer,
+    options: Options,
+    evaluation: bool = False,
+    is_all_data: bool = True,
 ) -> Corpus:
-    """The documents of `names` alone, read as `--data` or as `--eval-data` would be."""
-    part = _Loader(options, tokenizer).part(names, evaluation)
+    """The documents of `names` alone, read as `--data` or as `--eval-data` would be.
+
+    With `is_all_data` the options are meant for no other data, so one that has no effect here is refused.
+    """
+    loader = _Loader(options, tokenizer)
+    found = loader.reading(names, evaluation)
+    if is_all_data:
+        sources.check_column(found.sources)
+        sources.check_globs(options.exclude, found.sources)
+    part = loader.part(found, evaluation)
     report.log_summary([part], held_out=0, tokens=options.tokens or part.corpus.tokens)
     return part.corpus
 
@@ -189,12 +214,6 @@ def _requests(options: Options, names: tuple[str, ...], evaluation: bool = False
         )
         for index, name in enumerate(names)
     ]
-
-
-def _check_column(found: list[Source]) -> None:
-    files = [file for source in found if source.request.column for file in source.files]
-    if files and all(file.format == formats.PROSE for file in files):
-        raise ValueError(f"--text-column names a field, but {files[0]} is read as prose. Pass --data-format.")
 
 
 def _shares(weights: tuple[float, ...]) -> list[float]:

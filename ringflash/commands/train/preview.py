@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -30,8 +29,7 @@ def main(options: Options) -> None:
         has_gpu, is_pretrained = torch.cuda.is_available(), model.is_pretrained(options.model)
         chosen = settings.resolve(options, None, has_gpu, is_pretrained, context_of(config))
         tokenizer = model.tokenizer_of(options, config)
-        out = Path(options.out) if options.out else None
-        data = dataset.load(options, chosen, tokenizer, out)
+        data = dataset.load(options, chosen, tokenizer)
     lines = [line for part in data.parts for line in (*report.details(part, chosen.tokens), "")]
     lines += _schedule(data, options, chosen)
     lines += (line for part in data.parts for line in report.samples(part.corpus, tokenizer, options.show))

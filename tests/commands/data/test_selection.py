@@ -188,6 +188,11 @@ def test_a_glob_that_leaves_nothing_out_is_refused(read, folder):
         read(folder(*REPOSITORY), exclude=("docs", "*.lokc"))
 
 
+def test_a_glob_may_leave_out_files_of_the_evaluation_data_alone(read, folder, write):
+    held_out = (str(folder("a.txt", "b.txt")),)
+    assert read(write("c.txt", "trained on"), eval_data=held_out, exclude=("b.txt",)) == ["a.txt"]
+
+
 def test_join_makes_each_folder_one_document_with_each_file_after_its_path(read, write, tmp_path):
     for name, content in {"b.py": "x = 1\n", "pkg/__init__.py": "", "pkg/a.py": "y"}.items():
         write(f"one/{name}", content)

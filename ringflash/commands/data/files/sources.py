@@ -70,8 +70,24 @@ def find_all(requests: list[Request], but: Iterable[Path] = ()) -> list[Source]:
     found = [_find(request, but) for request in requests]
     if not any(request.evaluation for request in requests):
         _check_named_files(found)
-        _check_globs(found)
     return found
+
+
+def check_globs(globs: Iterable[str], found: list[Source]) -> None:
+    """With a mistyped glob, the run would train on what it was meant to leave out."""
+    excluded = [name for source in found for name in source.skipped.get(_EXCLUDED, ())]
+    for glob in globs:
+        if not glob.startswith("!") and not any(GitIgnoreSpec.from_lines([glob]).match_files(excluded)):
+            raise ValueError(
+                f"--exclude {glob!r} leaves nothing out. A glob is matched against the paths inside each "
+                "folder of data, as in a .gitignore there. Correct it, or drop it."
+            )
+
+
+def check_column(found: list[Source]) -> None:
+    files = [file for source in found if source.request.column for file in source.files]
+    if files and all(file.format == formats.PROSE for file in files):
+        raise ValueError(f"--text-column names a field, but {files[0]} is read as prose. Pass --data-format.")
 
 
 def standard_library() -> Source:
@@ -149,17 +165,6 @@ def _check_named_files(found: list[Source]) -> None:
             f"--data names {named['train'][0]} and {held_out[0]}, whose name marks it as held out. "
             f"Move it to --eval-data, or pass --split {ALL_SPLITS} to train on it."
         )
-
-
-def _check_globs(found: list[Source]) -> None:
-    """With a mistyped glob, the run would train on what it was meant to leave out."""
-    excluded = [name for source in found for name in source.skipped.get(_EXCLUDED, ())]
-    for glob in (glob for source in found[:1] for glob in source.request.exclude):
-        if not glob.startswith("!") and not any(GitIgnoreSpec.from_lines([glob]).match_files(excluded)):
-            raise ValueError(
-                f"--exclude {glob!r} leaves nothing out. A glob is matched against the paths inside each "
-                "folder of --data, as in a .gitignore there. Correct it, or drop it."
-            )
 
 
 def _walk(folder: Path, is_wanted: Callable[[Path], bool], but: Iterable[Path] = ()) -> Iterator[Path]:
