@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ringflash.commands import storage
 from ringflash.commands.data.cache import Cache
 from ringflash.commands.data.documents import NO_TARGET, Document, is_example
 from ringflash.commands.data.packing import Split, split
@@ -20,8 +21,7 @@ def places(parts: list[Split], names: Iterable[str], cache: Cache, is_runs_data:
     """For each part, the places of the documents that none of these models' runs was trained on."""
     left = [list(range(len(part))) for part in parts]
     for name in names:
-        folder = Path(name)
-        checkpoint = latest(folder) or latest(folder.parent)
+        checkpoint = _last_checkpoint_of(name)
         if not checkpoint:
             continue
         before = sum(map(len, left))
@@ -35,6 +35,15 @@ def places(parts: list[Split], names: Iterable[str], cache: Cache, is_runs_data:
         if seen := before - sum(map(len, left)):
             log.info("%s was trained on %s of these documents, which are left out.", name, f"{seen:,}")
     return left
+
+
+def _last_checkpoint_of(model: str) -> Checkpoint | None:
+    """The last checkpoint of the run whose folder holds the model, at any depth."""
+    if not Path(model).is_dir():
+        return None
+    folder = Path(model).resolve()
+    run = next(filter(storage.is_run, (folder, *folder.parents)), None)
+    return latest(run) if run else None
 
 
 def _training_splits(

@@ -122,6 +122,15 @@ def test_a_bad_option_is_named(folder, flags, message):
         output("--model", folder / "base", "--tokens", 150, "--ranks", 1, *flags)
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--exclude", "leaves nothing out"), ("--text-column", "is read as prose")]
+)
+def test_a_reading_option_without_effect_is_refused(folder, tmp_path, flag, message):
+    (tmp_path / "a.txt").write_text("Some text.")
+    with pytest.raises(ValueError, match=message):
+        output("--model", folder / "base", "--tokens", 150, "--ranks", 1, "--data", tmp_path, flag, "typo")
+
+
 def loss_of(model, ids):
     return model(ids[None], labels=labels_of(ids)[None]).loss.item()
 
@@ -172,8 +181,10 @@ def test_data_that_was_all_trained_on_is_refused(tmp_path):
     train(1, tmp_path, steps=1)
     flags = ["--model", tmp_path / "run/model", "--tokens", 96, "--tasks", "loss"]
     by_flag, by_recipe = [*flags, "--data", tmp_path / "data"], [recipe(tmp_path), *flags]
+    of_a_step = shutil.copytree(tmp_path / "run/model", tmp_path / "run/exports/step-00000001/model")
     for arguments, message in (
         (by_flag, "trained on all of this"),
+        (["--model", of_a_step, *by_flag[2:]], "trained on all of this"),
         (by_recipe, "neither eval_data nor held_out"),
     ):
         with pytest.raises(ValueError, match=message):
