@@ -85,10 +85,7 @@ def _origin(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
     if options.tokenizer or options.chat_template:
         given = {"tokenizer": options.tokenizer, "chat_template": options.chat_template}
         origin = origin | {key: x for key, x in given.items() if x} | {"tokenizer_digest": None}
-    for key in ("model", "tokenizer", "chat_template"):
-        if Path(origin[key] or "").is_absolute() and not Path(origin[key]).exists():
-            flag = key.replace("_", "-")
-            raise FileNotFoundError(f"the run's {key}, {origin[key]}, is not there. Pass it as --{flag}.")
+    model.check_paths({key: origin[key] for key in ("model", "tokenizer", "chat_template")})
     return origin
 
 

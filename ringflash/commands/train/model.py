@@ -1,6 +1,7 @@
 """Building the model that the options describe."""
 
 import copy
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -138,3 +139,23 @@ def origin(options: Options, base: Base, tokenizer: Tokenizer) -> dict[str, Any]
         "tokenizer_digest": tokenizer.fingerprint(),
         "lora_merge": options.lora_merge,
     }
+
+
+def with_runs_tokenizer(options: Options, saved: dict[str, Any] | None) -> Options:
+    """A resumed run keeps the tokenizer and the template of its `saved` origin, unless others are named.
+
+    The tokens may come from the cache, and then nothing else would show that the export lacks them.
+    """
+    if saved is None:
+        return options
+    kept = {key: saved[key] for key in ("tokenizer", "chat_template") if getattr(options, key) is None}
+    check_paths(kept)
+    return dataclasses.replace(options, **kept)
+
+
+def check_paths(saved: dict[str, Any]) -> None:
+    """Refuse those entries of an origin that name a path which is gone."""
+    for key, name in saved.items():
+        if name and Path(name).is_absolute() and not Path(name).exists():
+            flag = key.replace("_", "-")
+            raise FileNotFoundError(f"the run's {key}, {name}, is not there. Pass it as --{flag}.")

@@ -55,6 +55,8 @@ def main(options: Options) -> None:
         out = job.on_first(lambda: folder.claim(options.out, options.resume, held))
         folder.check_shared(out)
         checkpoint = job.on_first(lambda: _checkpoint_in(out))
+        if checkpoint:
+            options = model.with_runs_tokenizer(options, checkpoint.identity["origin"])
         chosen = _settings(options, config, ring, checkpoint)
         chosen = zero_config.with_sections(chosen, options, zero_file, is_resumed=checkpoint is not None)
         if not (checkpoint and options.rope_scaling and migrate.restore_rope(config, checkpoint.identity)):

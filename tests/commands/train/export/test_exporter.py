@@ -183,6 +183,13 @@ def test_a_new_template_is_in_the_file_that_held_the_old_one(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template == TEMPLATE
 
 
+def test_a_run_that_resumes_without_naming_its_template_exports_it(tmp_path):
+    given = with_a_new_template(tmp_path, *published.checkpoint("llama"))
+    train(1, tmp_path, **given, steps=1)
+    train(1, tmp_path, **given | {"chat_template": None}, steps=2, resume=True, cached_data=True)
+    assert json_in(tmp_path / "run/model/tokenizer_config.json")["chat_template"] == TEMPLATE
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_peft_loads_an_adapter_with_the_rope_and_the_stop_tokens_that_it_was_trained_with(tmp_path, family):
     given = with_a_new_template(tmp_path, *published.checkpoint(family))
