@@ -1,8 +1,11 @@
 """Loading a checkpoint for the commands: a language model, a vision-language model or a LoRA adapter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 
@@ -35,6 +38,16 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+@contextmanager
+def reading_weights(name: str) -> Iterator[None]:
+    try:
+        yield
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"the weights in {name} are damaged ({error}). Download or copy them again."
+        ) from None
+
+
 def end_tokens(eos_token_id: int | list[int] | None) -> list[int]:
     return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
 
@@ -62,21 +75,25 @@ class Pretrained:
         self.tokenizer_name = name if Path(name, "tokenizer_config.json").exists() else self._base
 
     def tokenizer(self) -> Any:
+        if model_files.lacks_tokenizer(self.tokenizer_name):
+            raise ValueError(f"{self.tokenizer_name} holds no tokenizer. Copy the model's into that folder.")
         return transformers.AutoTokenizer.from_pretrained(self.tokenizer_name, **self._trust)
 
     def model(self, dtype: str) -> Any:
         """An adapter stays beside the weights: merging it into 16 bits would round small changes away."""
         settings = {"config": self.config, "dtype": dtype, "use_safetensors": True, **self._trust}
-        model, report = model_class(self.config).from_pretrained(
-            self._base, output_loading_info=True, **settings
-        )
+        with reading_weights(self._base):
+            model, report = model_class(self.config).from_pretrained(
+                self._base, output_loading_info=True, **settings
+            )
         unused = {x for tower in ModelParts(model).towers for x in tower.parameters()}
         weights = model.named_parameters()
         missing = [name for name, x in weights if name in report["missing_keys"] and x not in unused]
         if missing:
             raise ValueError(f"{self._base} lacks {missing[0]}, which would be random. Check its files.")
         if is_adapter(self.name):
-            _add_adapter(model, self.name)
+            with reading_weights(self.name):
+                _add_adapter(model, self.name)
             if Path(self.name, model_files.GENERATION).exists():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(self.name)
         return model.eval()

@@ -30,6 +30,12 @@ def has_weights(folder: Path) -> bool:
     return any(map(is_weights, folder.iterdir()))
 
 
+def lacks_tokenizer(name: str) -> bool:
+    """Whether it is a folder without a tokenizer. For some families, Transformers would load an empty one."""
+    folder = Path(name)
+    return folder.is_dir() and not any(x.name.startswith(("tokenizer", "vocab")) for x in folder.iterdir())
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that `from_pretrained` reads."""
     if (folder / WEIGHTS).exists():

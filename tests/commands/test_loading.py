@@ -1,5 +1,7 @@
 """`eval` and `generate` refuse weights that Transformers or PEFT would replace or ignore with a warning."""
 
+from pathlib import Path
+
 import peft
 import pytest
 import transformers
@@ -25,3 +27,17 @@ def test_an_adapter_whose_weights_fit_no_layer_is_refused(tmp_path):
     peft.get_peft_model(causal, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
     with pytest.raises(ValueError, match=r"holds .*q_proj.* that Qwen3_5ForConditionalGeneration lacks"):
         Pretrained(str(tmp_path / "lora")).model("float32")
+
+
+def test_weights_that_are_cut_short_are_called_damaged(tmp_path):
+    base = published.write(tmp_path, *published.checkpoint("llama"))["model"]
+    file = min(Path(base).glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"weights in .* are damaged"):
+        Pretrained(base).model("float32")
+
+
+def test_a_folder_without_a_tokenizer_does_not_get_an_empty_one(tmp_path):
+    transformers.Qwen2Config().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="holds no tokenizer"):
+        Pretrained(str(tmp_path)).tokenizer()

@@ -14,6 +14,7 @@ import tokenizers
 import transformers
 
 from ringflash.base import textfiles
+from ringflash.commands import model_files
 from ringflash.commands.data.documents import NO_TARGET, BadRecordError, Document, Text
 from ringflash.commands.data.encoder import Encoder
 from ringflash.commands.data.records.chats import Chat
@@ -48,7 +49,7 @@ class Tokenizer:
     @classmethod
     def of_model(cls, model: str | None, vocabulary: int, trust_remote_code: bool) -> "Tokenizer":
         """Loads the model's own tokenizer. A toy model that has none reads bytes."""
-        if model is not None and _lacks_tokenizer(model) and vocabulary in _BYTE_VOCABULARIES:
+        if model is not None and model_files.lacks_tokenizer(model) and vocabulary in _BYTE_VOCABULARIES:
             log.warning("%s holds no tokenizer, so text is read as bytes.", model)
             model = None
         return cls(model or BYTES, vocabulary, trust_remote_code)
@@ -188,7 +189,7 @@ class Tokenizer:
 def _load(name: str, trust_remote_code: bool) -> Any:
     if name == BYTES:
         return _byte_tokenizer()
-    if _lacks_tokenizer(name):
+    if model_files.lacks_tokenizer(name):
         return None  # Data that is already tokenised needs none.
     return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
 
@@ -212,13 +213,6 @@ def _template_in(name: str, trust_remote_code: bool) -> Any:
         )
     return (
         {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
-    )
-
-
-def _lacks_tokenizer(name: str) -> bool:
-    folder = Path(name)
-    return folder.is_dir() and not any(
-        file.name.startswith(("tokenizer", "vocab")) for file in folder.iterdir()
     )
 
 

@@ -14,7 +14,7 @@ import transformers
 from ringflash.base import cgroups
 from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Limits
-from ringflash.commands.loading import load_config, model_class
+from ringflash.commands.loading import load_config, model_class, reading_weights
 from ringflash.commands.train import options as training
 from ringflash.commands.train import recipe
 from ringflash.commands.verify import sampling, shrinking
@@ -127,7 +127,8 @@ def _model(name: str, trust: bool, shrink: bool, ring: Ring) -> tuple[Any, str]:
     families.check(ModelParts(empty), allow_untested=True)
     if not shrink and _has_plain_weights(name, config) and _fits(empty, ring):
         settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-        model = model_class(config).from_pretrained(name, trust_remote_code=trust, **settings)
+        with reading_weights(name):
+            model = model_class(config).from_pretrained(name, trust_remote_code=trust, **settings)
         return model, "its own weights"
     try:
         config = shrinking.shrink(config)
