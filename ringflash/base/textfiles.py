@@ -142,6 +142,11 @@ def check_keys(keys: Iterable[Any], known: Collection[str], where: str) -> None:
             raise ValueError(f"{where}: unknown key {key!r}. {suggestion(str(key), known)}")
 
 
+def one_line(message: object) -> str:
+    """Another library's message, without its line breaks and indents."""
+    return " ".join(str(message).split())
+
+
 def printable(text: str) -> str:
     """Spell out control codes, so that data and names cannot send commands to a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -73,7 +73,7 @@ def _values(parse: Callable[..., Any], text: str | list[str], where: str) -> dic
         parsed = vars(parse(text, defaults=False))
     except argparse.ArgumentError as error:
         message = re.sub(r"a <class '(\w+)'>", r"\1", str(error).removeprefix("Parser key "))
-        raise ValueError(f"{where}: {' '.join(message.split())}") from None
+        raise ValueError(f"{where}: {textfiles.one_line(message)}") from None
     return {key: _as_a_field(key, value) for key, value in parsed.items()}
 
 

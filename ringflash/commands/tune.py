@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -121,7 +121,7 @@ def _tune_decoding(shape: decode.Shape, options: Options) -> None:
     _search(key, [built_in, *grid], partial(_decode_small, shape), prepare, options)
 
 
-def _search(key: str, candidates: list[Any], warm: Run, prepare: Any, options: Options) -> None:
+def _search(key: str, candidates: list[Any], warm: Run, prepare: Callable[[], Run], options: Options) -> None:
     """Store the fastest of the candidates, of which the first is the built-in one.
 
     `prepare` checks the result, and returns what is to be timed.

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ringflash.base import textfiles
 from ringflash.commands.bench.kernels import both
 from ringflash.kernels import BACKENDS, refusal
 from ringflash.ops.attention import attention
@@ -55,7 +56,7 @@ def _verdict(run: Callable[[], Results], exact: Results, dtype: torch.dtype) -> 
             name: float((x.cpu() - exact[name]).norm() / exact[name].norm()) for name, x in run().items()
         }
     except Exception as error:  # Whatever breaks one kernel, the others are still to be checked.
-        return f"{_FAILED}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return f"{_FAILED}: {type(error).__name__}: {textfiles.one_line(error)[:300]}"
     wrong = [
         f"{name} is off by {error:.2g}" for name, error in errors.items() if not error <= _TOLERANCES[dtype]
     ]

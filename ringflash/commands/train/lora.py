@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ class Adapter:
         self._model = peft.get_peft_model(empty, config)
         empty.load_state_dict(weights, strict=False, assign=True)
 
-    def save(self, folder: Any, base: str) -> None:
+    def save(self, folder: Path, base: str) -> None:
         config = self._model.peft_config["default"]
         # Save the full names. PEFT shortens them, and on loading a short name also matches the experts.
         config.base_model_name_or_path, config.target_modules = base, self._targets

@@ -32,9 +32,8 @@ class _Stderr(logging.Handler):
     """Looks the stream up for each message, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (
-            launch.is_first_rank() or record.name == guard.log.name
-        ):  # The guard reports from the rank at fault.
+        # The guard reports from the rank at fault.
+        if launch.is_first_rank() or record.name == guard.log.name:
             kind = "warning: " if record.levelno >= logging.WARNING else ""
             launch.say(f"{kind}{record.getMessage()}")
 

@@ -62,7 +62,7 @@ def read_config(options: Options) -> Any:
                 if key in _keys(part):
                     _change(part, key, value)
     except Exception as error:  # The validators' errors share no narrower base.
-        raise ValueError(f"model_config: {' '.join(str(error).split())}") from error
+        raise ValueError(f"model_config: {textfiles.one_line(error)}") from error
     return config
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import huggingface_hub
 
+from ringflash.base import textfiles
+
 
 class Repository(NamedTuple):
     name: str
@@ -36,6 +38,6 @@ def _explaining(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # The client's errors and those of its HTTP library share no narrower base.
         raise OSError(
-            f"{what} ({' '.join(str(error).split())}). A private or gated dataset needs `hf auth login`. "
+            f"{what} ({textfiles.one_line(error)}). A private or gated dataset needs `hf auth login`. "
             "Without a network, pass a folder that `hf download --repo-type dataset --local-dir` has filled."
         ) from None

@@ -91,7 +91,7 @@ def _config(card: Path | None, subset: str | None) -> dict[str, Any]:
             _check_size(header)
             configs = MetadataConfigs.from_dataset_card_data(DatasetCard(header).data)
         except (yaml.YAMLError, ValueError, TypeError) as error:
-            raise ValueError(f"the header of {card} is not valid: {' '.join(str(error).split())}") from None
+            raise ValueError(f"the header of {card} is not valid: {textfiles.one_line(error)}") from None
     if not configs and subset is None:
         return {}
     chosen = subset or configs.get_default_config_name()

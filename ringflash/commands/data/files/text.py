@@ -93,7 +93,7 @@ def _json_values(path: Path, pending: str, file: TextIO) -> Rows:
                     f"{MAX_RECORD_CHARACTERS:,} characters."
                 )
             if not (more := file.read(max(_READ_CHARACTERS, len(pending)))):
-                if pending.rstrip() != "]" * in_list:
+                if pending.rstrip() != ("]" if in_list else ""):
                     raise ValueError(f"{where}: not valid JSON ({fault}). Is the file whole?")
                 return
             pending += more

@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 from torch import Tensor
 
+from ringflash.base import textfiles
 from ringflash.commands import loading, model_files, storage
 from ringflash.commands.data.tokenizer import BYTES, Tokenizer
 from ringflash.commands.train import lora
@@ -56,7 +57,7 @@ class Exporter:
                     self._tensors.rehearse()
             except Exception as error:  # The validators' errors share no narrower base.
                 raise ValueError(
-                    f"the trained model could not be exported: {' '.join(str(error).split())[:600]} "
+                    f"the trained model could not be exported: {textfiles.one_line(error)[:600]} "
                     "Correct the model's files, or --model-config."
                 ) from None
 
