@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ringflash.commands import storage
 from ringflash.commands.data.tokenizer import Tokenizer
 from ringflash.commands.limits import Checked, Count
 from ringflash.commands.train import lora, messages, model
 from ringflash.commands.train import options as training
 from ringflash.commands.train.checkpoint import migrate
-from ringflash.commands.train.checkpoint.load import Checkpoint, finished
+from ringflash.commands.train.checkpoint.load import Checkpoint
 from ringflash.commands.train.export import config as configs
 from ringflash.commands.train.export.exporter import Exporter
 from ringflash.commands.train.weights import loader
@@ -38,7 +39,7 @@ class Options(Checked):
 
 def main(options: Options) -> None:
     with messages.shown():
-        run = Path(options.run).expanduser()
+        run = Path(options.run)
         checkpoint = _checkpoint(run, options.step)
         if options.lora_merge and not checkpoint.settings.lora_rank:
             raise ValueError(f"{run} trained all weights, so it has no adapter. Leave out --lora-merge.")
@@ -60,7 +61,7 @@ def main(options: Options) -> None:
 
 
 def _checkpoint(run: Path, step: int | None) -> Checkpoint:
-    folders = {int(folder.name.removeprefix("step-")): folder for folder in finished(run)}
+    folders = storage.checkpoints_of(run)
     if not folders:
         raise ValueError(f"{run} holds no checkpoint. Name a run's folder, such as runs/1.")
     if step not in (None, *folders):
@@ -84,10 +85,7 @@ def _origin(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
     if options.tokenizer or options.chat_template:
         given = {"tokenizer": options.tokenizer, "chat_template": options.chat_template}
         origin = origin | {key: x for key, x in given.items() if x} | {"tokenizer_digest": None}
-    for key in ("model", "tokenizer", "chat_template"):
-        if Path(origin[key] or "").is_absolute() and not Path(origin[key]).exists():
-            flag = key.replace("_", "-")
-            raise FileNotFoundError(f"the run's {key}, {origin[key]}, is not there. Pass it as --{flag}.")
+    model.check_paths({key: origin[key] for key in ("model", "tokenizer", "chat_template")})
     return origin
 
 

@@ -30,6 +30,12 @@ def has_weights(folder: Path) -> bool:
     return any(map(is_weights, folder.iterdir()))
 
 
+def lacks_tokenizer(name: str) -> bool:
+    """Whether it is a folder without a tokenizer. For some families, Transformers would load an empty one."""
+    folder = Path(name)
+    return folder.is_dir() and not any(x.name.startswith(("tokenizer", "vocab")) for x in folder.iterdir())
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that `from_pretrained` reads."""
     if (folder / WEIGHTS).exists():
@@ -46,7 +52,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def absolute(name: str | None) -> str | None:
     """A name that means the same from any working folder: a full path, or the name on the Hub."""
-    return str(Path(name).expanduser().resolve()) if name and Path(name).expanduser().exists() else name
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 def folder_of(name: str, revision: str | None = None, with_weights: bool = False) -> Path:
