@@ -41,7 +41,7 @@ WITH_IMAGES = frozenset(
 )
 
 WITH_POSITION_TABLE = frozenset({"biogpt", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gptj", "opt"})
-WITH_POSITIONS_FROM_MASK = frozenset({"opt"})
+WITH_POSITIONS_FROM_MASK = frozenset({"opt", "qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"})
 # Their results change if all of a document's positions move by one amount.
 WITH_ABSOLUTE_POSITIONS = WITH_POSITION_TABLE.union(
     {"beam", "ministral3", "mistral4"},  # They scale their queries by position.

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ringflash.integrations.hf import internals, model_types, prefixes
 from ringflash.integrations.hf.masks import ShardMask, document_positions
+from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patching import Arguments
 from ringflash.integrations.hf.record import Record
 from ringflash.integrations.hf.vision.towers import modalities, tower_inputs
@@ -36,7 +37,8 @@ class BatchSplit:
 
     def __init__(self, record: Record, ring: Ring, arguments: Arguments) -> None:
         self._shape = _shape(arguments)
-        self._positions = _positions(record.parts.backbone, arguments, self._shape)
+        self._positions = _positions(record.parts, arguments, self._shape)
+        largest = int(self._positions.max())  # Stock's dynamic RoPE counts the padding too.
         batch = {name: arguments.get(name) for name in ("input_ids", "attention_mask", *LABELS)}
         if batch["input_ids"] is None:
             batch["input_ids"] = torch.zeros(self._shape, dtype=torch.int64, device="cpu")
@@ -50,7 +52,6 @@ class BatchSplit:
         )
         self._index = self.layout.take(self.layout.origins)
         self._input_ids = self.layout.take(self._packed.columns["input_ids"])
-        largest = self.layout.largest_position if self._positions.ndim == 2 else int(self._positions.max())
         mask = ShardMask if shared is None else prefixes.TreeMask
         self._mask = mask(self.layout, largest, whole_ids=batch["input_ids"])
 
@@ -112,7 +113,8 @@ class BatchSplit:
         packed, positions = self._packed, self._positions
         if len(packed.documents) < 2 or not prefixes.is_plain_text(record.parts, arguments):
             return None
-        if arguments.get("position_ids") is None and prefixes.has_relative_positions(record.parts):
+        counts_padding = arguments.get("position_ids") is None and not _counts_from_mask(record.parts)
+        if counts_padding and prefixes.has_relative_positions(record.parts):
             positions = (positions - packed.kept.int().argmax(1, keepdim=True)).clamp(min=0)
             packed = packed._replace(columns=packed.columns | {"position_ids": positions[packed.kept]})
         shared = find_prefixes(packed, prefixes.thresholds(record.shape, ring))
@@ -145,14 +147,14 @@ def _shape(arguments: Mapping[str, Any]) -> torch.Size:
     )
 
 
-def _positions(model: PreTrainedModel, arguments: Mapping[str, Any], shape: torch.Size) -> Tensor:
+def _positions(parts: ModelParts, arguments: Mapping[str, Any], shape: torch.Size) -> Tensor:
     """The positions that stock would use: (rows, tokens), or (3 or 4, rows, tokens) for multimodal RoPE."""
     positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
     refuse_implied(arguments)
     has_images = any(arguments.get(name) is not None for name in ("image_grid_thw", "video_grid_thw"))
-    if has_images and hasattr(model, "get_rope_index"):
+    if has_images and hasattr(parts.backbone, "get_rope_index"):
         if positions is None:
-            return internals.multimodal_positions(model, arguments)
+            return internals.multimodal_positions(parts.backbone, arguments)
         if positions.ndim == 2:
             warnings.warn(
                 f"position_ids has shape {tuple(positions.shape)}, so the images' tokens get the positions "
@@ -162,10 +164,11 @@ def _positions(model: PreTrainedModel, arguments: Mapping[str, Any], shape: torc
             )
     if positions is not None:
         return positions
-    if (
-        isinstance(mask, Tensor)
-        and mask.ndim == 2
-        and model.config.model_type in model_types.WITH_POSITIONS_FROM_MASK
-    ):
+    if isinstance(mask, Tensor) and mask.ndim == 2 and _counts_from_mask(parts):
         return mask.long().cumsum(1) - 1
     return torch.arange(shape[1], device="cpu")[None]
+
+
+def _counts_from_mask(parts: ModelParts) -> bool:
+    """Whether stock's default positions skip the padding."""
+    return parts.model.config.model_type in model_types.WITH_POSITIONS_FROM_MASK

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import ringflash
 from ringflash.integrations import hf
 from tests import ranks
 from tests.integrations.hf import models
@@ -26,6 +27,16 @@ def test_rope_scales_by_the_whole_sequence(kind):
     assert_same(
         ranks.run(2, sharded_step, "llama", changes, packed(texts))[0], stock_step("llama", changes, texts)
     )
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_whole_batchs_padding_counts_into_its_length_as_in_stock(kind):
+    """Only the rows' padding reaches past position 30."""
+    rope = {"rope_type": kind, "rope_theta": 100.0, **ROPES[kind]}
+    changes = {"rope_parameters": rope, "max_position_embeddings": 30 if kind == "dynamic" else 120}
+    batch = {name: x[:2].to(models.DEVICE) for name, x in models.padded(documents(20, 14, 40)).items()}
+    ours, stock = hf.enable(build(**changes), ring=ringflash.Ring()), build(**changes)
+    torch.testing.assert_close(ours(**batch).loss, stock(**batch).loss, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
