@@ -153,6 +153,20 @@ def test_a_whole_batchs_loss_counts_every_rows_own_targets(family, side, options
     assert sum(ranks.run(2, losses, family, side, **options)) == size_of(SHAPES["bushy"])
 
 
+def test_a_model_that_counts_positions_from_its_mask_shares_and_skips_padding_within_a_row():
+    """Under Transformers 5.17, this model also embeds its tokens before it calls its decoder."""
+    (text,) = models.documents(20)
+    batch = models.on_device(padded([text + 48, text[:17] + 48], "left"))
+    mask = batch["attention_mask"]
+    mask[0, 8:13] = 0
+    batch["labels"][mask * mask.roll(1, 1) == 0] = -100
+    ours, stock = (from_catalog("qwen2_5_omni_thinker") for _ in range(2))
+    with counting(hf.enable(ours, ring=ringflash.Ring())) as embedded:
+        got = ours(**batch).loss
+    torch.testing.assert_close(got, stock(**batch).loss, rtol=1e-5, atol=1e-5)
+    assert embedded[0] == mask.sum() - 8
+
+
 def test_in_bfloat16_the_gradients_of_a_thousand_copies_of_a_token_all_count():
     ids = torch.cat([torch.arange(1, 21).expand(1000, -1), 1 + torch.arange(1000)[:, None] % 60], 1)
     batch, found = models.on_device({"input_ids": ids, "labels": ids}), []

@@ -31,9 +31,6 @@ from tests.integrations.hf.test_prefixes import counting
 
 PAGE = (Path(__file__).parents[3] / "docs/models.md").read_text()
 IS_DOCUMENTED_VERSION = f"Transformers {transformers.__version__.rpartition('.')[0]}," in PAGE
-NOT_SHARING = ["llama4", "nemotron_h_omni"]  # as docs/prefix-trees.md says
-if transformers.__version__.startswith("5.17."):
-    NOT_SHARING += ["qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"]
 
 
 def listed(heading):
@@ -92,7 +89,7 @@ def compare_on_a_tree(model, stock, ring):
     with torch.no_grad(), counting(model) as embedded, required_record(model, "").using_ring(ring):
         got = model(**rows).loss
     if has_relative_positions(ModelParts(model)):
-        assert embedded[0] < sum(map(len, texts)) // 2 - 1 or kind in NOT_SHARING
+        assert embedded[0] < sum(map(len, texts)) // 2 - 1
         if ring.rank == 0:
             check_that_only_rope_reads_positions(stock, texts[0])
     if ring.rank == 1:

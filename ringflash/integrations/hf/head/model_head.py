@@ -32,7 +32,7 @@ class ModelHead:
     """The head of one call.
 
     Attributes:
-        follows_backbone_directly: whether the model's forward is known to do nothing before its backbone.
+        is_stock: whether the model's forward is Transformers' own, with no wrapper around it.
     """
 
     @torch.compiler.disable
@@ -44,8 +44,7 @@ class ModelHead:
         self._is_linear = type(self._linear).forward is nn.Linear.forward and not self._hooks.user_has_any
         self._is_linear &= is_class_method(self._linear, self._linear.forward)
         self._is_wrapped = not is_class_method(model, stock)
-        self._is_stock = internals.is_transformers_own(model) and not self._is_wrapped
-        self.follows_backbone_directly = self._is_stock and parts.backbone is model.base_model
+        self.is_stock = internals.is_transformers_own(model) and not self._is_wrapped
         # The arguments that may say what the head does are all but the backbone's inputs.
         self._options = {
             name: x
@@ -98,7 +97,7 @@ class ModelHead:
         model = self._model
         own = (*vars(model).values(), *model.parameters(recurse=False), *model.buffers(recurse=False))
         has_own_tensors = any(isinstance(x, Tensor) for x in own)
-        if not (self._is_stock and self._is_linear and len(self._modules) == 1) or has_own_tensors:
+        if not (self.is_stock and self._is_linear and len(self._modules) == 1) or has_own_tensors:
             return trial()
         owners = vars(model), vars(model.config), vars(model.config.get_text_config()), self._options
         settings = [{k: x for k, x in owner.items() if isinstance(x, int | float | str)} for owner in owners]
