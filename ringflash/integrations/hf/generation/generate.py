@@ -28,6 +28,7 @@ _NOT_ACROSS_A_RING = {
     "prompt_lookup_num_tokens": None,
     "use_cache": True,
 }
+_OWN_CACHE = {"use_cache": True, "cache_implementation": None}  # These replace the model's defaults.
 _MEDIA = ("pixel_values", "input_features", "input_values")
 _COMPARED = (Tensor, int, float, str)  # the kinds of argument that ranks can check against each other
 
@@ -50,7 +51,7 @@ def _generate_across(ring: Ring, parts: ModelParts, stock: Forward, kwargs: Argu
     if cache is None:
         cache = kwargs[internals.CACHE] = RingCache(ring)
     with _synchronized(ring, kwargs), cache.serving(parts.model):
-        return stock(**kwargs | {"use_cache": True, "cache_implementation": None})
+        return stock(**kwargs | _OWN_CACHE)
 
 
 def _check_across(ring: Ring, parts: ModelParts, kwargs: Arguments) -> None:
@@ -61,12 +62,14 @@ def _check_across(ring: Ring, parts: ModelParts, kwargs: Arguments) -> None:
             f"{type(model).__name__} cannot generate across a ring: the ring's cache holds no state for its "
             f"{type(parts.mixers[0]).__name__} layers. Leave out ring, and it generates on one rank."
         )
-    settings = kwargs.get("generation_config")
+    settings = vars(model.generation_config) | _OWN_CACHE
+    if given := kwargs.get("generation_config"):
+        settings |= {name: value for name, value in vars(given).items() if value is not None}
     for name, allowed in _NOT_ACROSS_A_RING.items():
-        value = kwargs.get(name, getattr(settings, name, None))
+        value = kwargs.get(name, settings.get(name))
         if value not in (None, allowed):
             raise ValueError(
-                f"{name}={value!r:.40} does not work across a ring. Leave it out, or leave out ring."
+                f"{name}={value!r:.40} does not work across a ring. Pass {name}={allowed}, or leave out ring."
             )
     if media := [name for name in kwargs if name.startswith(_MEDIA) and kwargs[name] is not None]:
         raise ValueError(f"{media[0]} was passed, but a ring generates from text alone. Leave out ring.")

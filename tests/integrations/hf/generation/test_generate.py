@@ -151,6 +151,10 @@ def refusals():
         model.generate(ids, max_new_tokens=2, ring=ring, cache_implementation="static")
     with pytest.raises(ValueError, match="padded on the left"):
         model.generate(ids, attention_mask=(torch.arange(21) < 9)[None].to(ids), max_new_tokens=2, ring=ring)
+    model.generation_config.update(max_time=60.0, cache_implementation="static")
+    with pytest.raises(ValueError, match=r"max_time=60\.0 does not work across a ring"):
+        model.generate(ids, max_new_tokens=2, ring=ring)
+    assert model.generate(ids, max_new_tokens=2, ring=ring, max_time=None).shape == (1, 23)
 
 
 def test_what_cannot_work_across_a_ring_is_refused_on_every_rank():
