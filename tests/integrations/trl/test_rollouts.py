@@ -153,6 +153,7 @@ def rollouts_with_collective(prompts, trainer):
     accelerator = trainer.accelerator
     places = accelerator.gather(torch.tensor([accelerator.process_index], device=accelerator.device))
     assert places.tolist() == list(range(accelerator.num_processes))
+    assert accelerator.gather_for_metrics([accelerator.process_index]) == places.tolist()
     assert accelerator.num_processes * len(prompts) == 4
     return fixed_rollouts(prompts, trainer)
 

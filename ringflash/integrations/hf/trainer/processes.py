@@ -62,7 +62,7 @@ class RingProcesses:
 
     def from_all_rings(self, items: list[Any]) -> list[Any]:
         """The rings' lists, one after the other."""
-        everyone: list[Any] = job.gather(None if self._ring.rank else items)
+        everyone: list[Any] = job.gather(items if job.rank() in self._firsts else None)
         return [item for rank in self._firsts for item in everyone[rank]]
 
     def from_own_ring(self, value: Any) -> list[Any]:
