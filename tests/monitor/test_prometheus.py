@@ -47,6 +47,14 @@ def test_it_is_off_unless_asked_for_and_names_stay_text():
     assert families["ringflash_loss"].samples[0][1:3] == ({"run": NAME, "model": ""}, 2.5)
 
 
+def test_a_loops_own_numbers_are_served_too():
+    port = free_port()
+    with Monitor(ringflash.Ring(), prometheus=port, console=False) as monitor:
+        monitor.step(2.5, 7, eval_loss_from_16=3.0, **{"reward/mean": 0.5})
+        found = {x.name: x.samples[0].value for x in text_string_to_metric_families(read(port, "metrics"))}
+    assert (found["ringflash_eval_loss_from_16"], found["ringflash_reward_mean"]) == (3.0, 0.5)
+
+
 @needs_prometheus
 def test_promtool_accepts_the_rules_and_each_fires_on_its_fault(tmp_path):
     subprocess.run(["promtool", "check", "config", CONFIGS / "prometheus.yaml"], check=True)

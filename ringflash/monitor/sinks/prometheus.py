@@ -64,8 +64,10 @@ class _Latest(Collector):
         yield self._one("last_report_timestamp_seconds", "When the last step ended.", self._time)
         yield self._one("trained_tokens", "Tokens since the start.", self._tokens, CounterMetricFamily)
         yield self._one("nonfinite_steps", "Bad steps since the start.", self._nonfinite, CounterMetricFamily)
-        for name in (name for name in JOB_METRICS if name in row):
-            yield self._one(name, JOB_METRICS[name], math.nan if row[name] is None else row[name])
+        for name, value in row.items():
+            if name != "ranks":
+                meaning = JOB_METRICS.get(name, "A number that the loop reports.")
+                yield self._one(name, meaning, math.nan if value is None else value)
         for name, values in row.get("ranks", {}).items():
             gauge = GaugeMetricFamily(
                 f"ringflash_rank_{name}", RANK_METRICS[name], labels=[*self._labels, "rank"]
@@ -75,6 +77,8 @@ class _Latest(Collector):
             yield gauge
 
     def _one(self, name: str, meaning: str, value: float, kind: type = GaugeMetricFamily) -> Metric:
-        metric = kind(f"ringflash_{name}", meaning, labels=list(self._labels))
+        metric = kind(
+            "ringflash_" + re.sub(r"\W", "_", name, flags=re.ASCII), meaning, labels=list(self._labels)
+        )
         metric.add_metric(list(self._labels.values()), value)
         return metric
