@@ -108,6 +108,14 @@ def check_ring(settings: Mapping[str, Any], ring: Ring) -> None:
                 f"The DeepSpeed config has {key} {wanted}, but the ring has {actual}. "
                 "Use ring_from(config), or remove the key."
             )
+    timeout = settings.get(SECTION, {}).get("timeout", "auto")
+    if timeout not in ("auto", ring.timeout):
+        log.warning(
+            "The DeepSpeed config's timeout of %g s is not used, since the ring has its own, %g s. "
+            "Use ring_from(config), or pass that timeout to the ring.",
+            timeout,
+            ring.timeout,
+        )
 
 
 def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -99,6 +99,14 @@ def test_initialize_refuses_before_it_starts(config, arguments, message):
         deepspeed.initialize(model=build(), config=config, ring=ringflash.Ring(), **arguments)
 
 
+def test_a_timeout_that_the_ring_does_not_have_is_named(caplog):
+    config = {"ringflash": {"timeout": 900}}
+    deepspeed.config.check_ring(config, deepspeed.ring_from(config))
+    assert not caplog.text
+    deepspeed.config.check_ring(config, ringflash.Ring())
+    assert "timeout of 900 s is not used" in caplog.text
+
+
 AUTO = {
     "ringflash": {"ring_size": 2, "timeout": 600},
     "train_batch_size": 12,
