@@ -17,7 +17,6 @@ from ringflash.integrations.hf.call import ModelCall
 from ringflash.integrations.hf.head import loss
 from ringflash.integrations.hf.head.model_head import ModelHead
 from ringflash.integrations.hf.masks import shard_mask_in
-from ringflash.integrations.hf.parts import ModelParts
 from ringflash.integrations.hf.patches import attention, rope, tiling
 from ringflash.integrations.hf.patching import Arguments, Forward, by_name, run_until
 from ringflash.integrations.hf.record import Record
@@ -36,24 +35,19 @@ def model_forward(record: Record, model: PreTrainedModel, stock: Forward, *args:
             return stock(**arguments)
 
     # Only the backbone runs. The head then takes this rank's hidden states, a tile at a time.
-    head = ModelHead(record, stock, call)
-    outputs = _run_backbone(record.parts, stock, call, head.is_stock)
+    head, backbone, inputs = ModelHead(record, stock, call), record.parts.backbone, call.backbone_inputs()
+    if head.is_stock and backbone is model.base_model:  # The forward does nothing before its backbone.
+        with call.split_hook():
+            outputs = backbone(**inputs)
+    elif head.is_stock and call.is_whole and families.is_tested(record.parts):
+        # The forward may embed the tokens itself, and shared prefixes are found from the ids. So split first.
+        outputs = run_until(backbone, stock, **call.shard_inputs(backbone, inputs))
+    else:
+        with call.split_hook():
+            outputs = run_until(backbone, stock, **inputs)
     if call.score_request:
         return call.split.targets.restore(head.scores(outputs, call.score_request))
     return loss.tiled_output(call, head, outputs)
-
-
-def _run_backbone(parts: ModelParts, stock: Forward, call: ModelCall, is_stock: bool) -> Any:
-    """Run the model's forward up to the end of its backbone, and return the backbone's outputs."""
-    backbone, inputs = parts.backbone, call.backbone_inputs()
-    if is_stock and backbone is parts.model.base_model:  # The forward does nothing before its backbone.
-        with call.split_hook():
-            return backbone(**inputs)
-    if is_stock and call.is_whole and families.is_tested(parts):
-        # The forward may embed the tokens itself, and shared prefixes are found from the ids. So split first.
-        return run_until(backbone, stock, **call.shard_inputs(backbone, inputs))
-    with call.split_hook():
-        return run_until(backbone, stock, **inputs)
 
 
 def backbone_forward(
