@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -99,11 +99,14 @@ class BatchSplit:
         """A backbone's outputs in the batch's own shape, with zeros for padding, on every rank."""
         whole: dict[str, Any] = {"last_hidden_state": self.layout.restore(outputs.last_hidden_state)}
         if states := outputs.get("hidden_states"):
-            whole["hidden_states"] = tuple(x if x is None else self.layout.restore(x) for x in states)
+            whole["hidden_states"] = self.whole_hidden_states(states)
         if routers := outputs.get("router_logits"):
             whole["router_logits"] = tuple(self._whole_router_logits(x) for x in routers)
         required = [field.name for field in dataclasses.fields(outputs)][:1]
         return type(outputs)(**dict.fromkeys(required) | whole)
+
+    def whole_hidden_states(self, states: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(x if x is None else self.layout.restore(x) for x in states)
 
     def _find_prefixes(self, record: Record, ring: Ring, arguments: Arguments) -> SharedPrefixes | None:
         """Stock's default positions count the padding before a row, which would keep equal rows apart.

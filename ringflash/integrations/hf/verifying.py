@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ringflash.base.checks import whole_number
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.head.router_loss import without_router_loss
+from ringflash.integrations.hf.head.totals import ring_total
 from ringflash.integrations.hf.parts import transformer_in
 from ringflash.integrations.hf.patches import attention, mixers
 from ringflash.integrations.hf.patching import evaluating
@@ -65,7 +66,7 @@ def _loss_error(model: nn.Module, shard: dict[str, Any], logits: Tensor) -> Tens
     """Compare the loss of a shard, which is computed in tiles, with that of the whole logits."""
     layout = shard["layout"]
     own = model(**shard, **without_router_loss(transformer_in(model))).loss
-    ours = torch.stack(layout.ring.comm.all_gather(own[None], "average the loss")).mean()
+    ours = ring_total(own, layout.ring, "average the loss") / layout.ring.size
     theirs = nn.functional.cross_entropy(logits, layout.restore(shard["shift_labels"])[0])
     return (ours - theirs).abs() / theirs
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ringflash.distributed.signatures import MessageTag
 from ringflash.integrations.hf.call import ModelCall
-from ringflash.integrations.hf.head.router_loss import ring_total
+from ringflash.integrations.hf.head.totals import ring_total, total_loss
 from ringflash.integrations.hf.hooks import Hooks
 from ringflash.integrations.hf.patching import by_name, replaced_call
 from ringflash.integrations.hf.record import Record, required_record
@@ -113,9 +113,7 @@ class DistillationTrainer(RolloutMixin, trl.DistillationTrainer):
             return internals.divergence_loss(**arguments | own)
 
         loss, entropy, _ = Hooks(parts.head_modules).with_weights(own_share, student)
-        totals = ring_total(torch.stack([loss, entropy]), ring, "sum the divergence")
-        # Engines average the ranks' gradients, so each share's is scaled up.
-        return totals[0] + (loss - loss.detach()) * ring.size, totals[1], is_scored.sum()
+        return total_loss(loss, ring), ring_total(entropy, ring, "sum the entropies"), is_scored.sum()
 
 
 def _run_on_shard(record: Record, ring: Ring, inputs: dict[str, Any]) -> tuple[Any, Tensor]:

@@ -14,7 +14,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 from ringflash.integrations.hf import internals
 from ringflash.integrations.hf.call import ModelCall
 from ringflash.integrations.hf.head.model_head import ModelHead
-from ringflash.integrations.hf.head.router_loss import RouterLoss, ring_total
+from ringflash.integrations.hf.head.router_loss import RouterLoss
+from ringflash.integrations.hf.head.totals import ring_size, ring_total, total_loss
 from ringflash.integrations.hf.patching import Arguments
 from ringflash.integrations.hf.split import document_targets
 from ringflash.ring.batch.packing import IGNORED
@@ -27,7 +28,7 @@ def tiled_output(call: ModelCall, head: ModelHead, outputs: Any) -> Any:
     fields = mean_loss(call, summed, routers, router_loss)
     fields[internals.CACHE], states = outputs.get(internals.CACHE), outputs.get("hidden_states")
     if states and call.is_whole:
-        states = tuple(x if x is None else call.split.layout.restore(x) for x in states)
+        states = call.split.whole_hidden_states(states)
     if not routers:
         return call.as_asked(CausalLMOutputWithPast(hidden_states=states, **fields))
     own_routers = None if call.is_whole else routers
@@ -39,13 +40,13 @@ def mean_loss(
 ) -> dict[str, Tensor]:
     """The fields `loss` and `aux_loss`, given the cross-entropy summed over this rank's targets."""
     count = _count_of_targets(call)
-    loss = _over_the_ring(call, summed) if call.is_whole else summed
+    loss = total_loss(summed, call.ring) if call.is_whole else summed
     loss = loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
     if router_loss is None:
         return {"loss": loss}
     weights = call.arguments.get("attention_mask") if call.layout is None else call.layout.copies
     share = router_loss.share(routers, weights, call.ring).to(loss.device)
-    aux_loss = _over_the_ring(call, share) if call.is_whole else share * _ring_size(call)
+    aux_loss = total_loss(share, call.ring) if call.is_whole else share * ring_size(call.ring)
     return {"loss": loss + router_loss.coefficient * aux_loss, "aux_loss": aux_loss}
 
 
@@ -79,14 +80,6 @@ def _count_of_targets(call: ModelCall) -> Tensor | float:
     if count is None and call.is_whole:
         count = call.split.count_of_targets
     elif count is None:
-        count = ring_total((call.targets != IGNORED).sum(), call.ring, "count targets") / _ring_size(call)
+        own = (call.targets != IGNORED).sum()
+        count = ring_total(own, call.ring, "count targets") / ring_size(call.ring)
     return torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count or 1
-
-
-def _over_the_ring(call: ModelCall, share: Tensor) -> Tensor:
-    """The sum of the ranks' shares. Its gradient is scaled up, since engines average over the ranks."""
-    return ring_total(share, call.ring, "sum the loss") + (share - share.detach()) * _ring_size(call)
-
-
-def _ring_size(call: ModelCall) -> int:
-    return 1 if call.ring is None else call.ring.size

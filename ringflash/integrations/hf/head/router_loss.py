@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ringflash.integrations.hf.head.totals import ring_total
 from ringflash.ring.group import RingGroup
 
 
@@ -42,13 +43,6 @@ class RouterLoss(NamedTuple):
         chosen = ring_total(chosen, ring, "count the experts' tokens")
         rows = (chosen.sum() / self.experts_per_token).clamp(min=1)
         return (chosen / rows * mass / rows).sum() * experts
-
-
-def ring_total(x: Tensor, ring: RingGroup | None, purpose: str) -> Tensor:
-    """The sum of the ranks' tensors, without a gradient."""
-    if ring is None:
-        return x.detach()
-    return torch.stack(ring.comm.all_gather(x.detach().reshape(-1), purpose)).sum(0).view_as(x)
 
 
 def _setting(model: PreTrainedModel, *names: str) -> Any:
