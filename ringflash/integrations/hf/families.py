@@ -3,7 +3,7 @@
 import math
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import __version__ as version
 
 from ringflash.distributed.errors import name_ranks
@@ -53,8 +53,7 @@ def is_tested(parts: ModelParts) -> bool:
     """Whether the model and its text decoder, which a vision-language model may choose, are in the sweep."""
     model, decoder = parts.model, parts.decoder
     checked = [model] if type(decoder).__module__ == type(model).__module__ else [model, decoder]
-    stock = ("transformers.", "liger_kernel.")  # Liger's forward differs only in how it takes the loss.
-    return all(type(x).forward.__module__.startswith(stock) and _is_exact(x.config) for x in checked)
+    return all(_has_stock_forward(x) and _is_exact(x.config) for x in checked)
 
 
 def position_limit(config: PreTrainedConfig) -> float:
@@ -70,6 +69,11 @@ def check_position(config: PreTrainedConfig, largest: int) -> None:
             f"The batch reaches position {largest:,}, but this {config.model_type} model has only "
             f"{config.max_position_embeddings:,}. Use shorter documents."
         )
+
+
+def _has_stock_forward(model: PreTrainedModel) -> bool:
+    """Liger's forward differs from Transformers' only in how it takes the loss."""
+    return internals.is_transformers_own(model) or internals.is_ligers(type(model).forward)
 
 
 def _is_exact(config: PreTrainedConfig) -> bool:

@@ -36,7 +36,7 @@ def install(
     sampled_backward: bool | float,
     callers_keywords: set[str],
 ) -> None:
-    """The model gets a config of its own first. Attention is set there, and other models may share it.
+    """Attention is set in the config, which other models may share. So the model first gets its own copy.
 
     A model passes its caller's keywords all the way down. `attend` refuses any other that it does not know.
     """

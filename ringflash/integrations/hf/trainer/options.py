@@ -37,7 +37,7 @@ def check_arguments(trainer: Trainer) -> None:
                 "each ring reads its own batches",
             ),
             "dataloader_in_order=False": (
-                args.dataloader_num_workers > 1 and not getattr(args, "dataloader_in_order", True),
+                args.dataloader_num_workers > 1 and not args.dataloader_in_order,
                 "a ring's ranks would get their batches in different orders",
             ),
             "batch_rebalance": (

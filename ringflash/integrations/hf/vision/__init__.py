@@ -1,1 +1,1 @@
-"""Images and video: `inputs` divides them into items, and `features` encodes those across a ring."""
+"""Images and video: `towers` divides them into items, and `features` encodes those across a ring."""

@@ -78,13 +78,14 @@ def _form_of(stock: Forward, kinds: tuple[Any, ...], *options: tuple[str, int]) 
         )
         return [x.transpose(1, axis) for x in (results if len(inputs) == 2 else [results])]
 
+    def trial(axis: int, rotation: Rotation) -> _Form | None:
+        found = zip(run(axis, [torch.float64] * len(kinds)), inputs, strict=True)
+        if not all(conditions.agree(got, rotation.formula(x, cos, sin), 1e-4) for got, x in found):
+            return None
+        return _Form(axis, rotation, tuple(x.dtype for x in run(axis, [kind[2] for kind in kinds])))
+
     sizes = [(columns // 2, columns // 2), (columns // 2, 0), (columns, 0)]
     for axis, neighbours, size in product((2, 1), [(False, False), (True, False), (True, True)], sizes):
-        rotation = Rotation(*size, *neighbours)
-        try:
-            found = zip(run(axis, [torch.float64] * len(kinds)), inputs, strict=True)
-            if all(conditions.agree(got, rotation.formula(x, cos, sin), 1e-4) for got, x in found):
-                return _Form(axis, rotation, tuple(x.dtype for x in run(axis, [kind[2] for kind in kinds])))
-        except Exception:  # The shapes do not fit this form, or the function needs a GPU.
-            continue
+        if form := conditions.tried(trial, axis, Rotation(*size, *neighbours)):
+            return form
     return None
