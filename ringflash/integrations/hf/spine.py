@@ -35,12 +35,16 @@ def model_forward(record: Record, model: PreTrainedModel, stock: Forward, *args:
             return stock(**arguments)
 
     # Only the backbone runs. The head then takes this rank's hidden states, a tile at a time.
-    head, backbone = ModelHead(record, stock, call), record.parts.backbone
-    with call.split_hook():
-        if head.follows_backbone_directly:
-            outputs = backbone(**call.backbone_inputs())
-        else:
-            outputs = run_until(backbone, stock, **call.backbone_inputs())
+    head, backbone, inputs = ModelHead(record, stock, call), record.parts.backbone, call.backbone_inputs()
+    if head.is_stock and backbone is model.base_model:  # The forward does nothing before its backbone.
+        with call.split_hook():
+            outputs = backbone(**inputs)
+    elif head.is_stock and call.is_whole and families.is_tested(record.parts):
+        # The forward may embed the tokens itself, and shared prefixes are found from the ids. So split first.
+        outputs = run_until(backbone, stock, **call.shard_inputs(backbone, inputs))
+    else:
+        with call.split_hook():
+            outputs = run_until(backbone, stock, **inputs)
     if call.score_request:
         return call.split.targets.restore(head.scores(outputs, call.score_request))
     return loss.tiled_output(call, head, outputs)
