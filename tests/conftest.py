@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import tempfile
 
@@ -19,6 +20,8 @@ torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Inductor would try the CPU's vector units for a minute.
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.interpreter")
 
 gc.set_threshold(100_000)  # By default, a third of an import's time goes to looking for garbage.
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 gc.set_threshold(100_000)  # By default, a third of an import's time goes to looking for garbage.
 for name in (
+    "tests.interpreter",
     "torch._dynamo",
     "transformers.models.llama.modeling_llama",
     "ringflash.integrations.hf",

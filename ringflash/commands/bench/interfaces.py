@@ -68,9 +68,9 @@ def _figures(options: Options, tokens: int, model_folder: str) -> Iterator[Figur
             entrants["TRL's SFT"] = partial(_sft, options, tokens, records)
         else:
             entrants[f"train, {name}"] = partial(_command, options, tokens, records, model_folder, name)
-    for name, seconds in entrants.items():
-        if outcome := models.within_memory(seconds, f"{case}: {name}"):
-            yield Figure(case, name, "tokens/s", tokens / outcome[0])
+    for entrant, seconds in entrants.items():
+        if outcome := models.within_memory(seconds, f"{case}: {entrant}"):
+            yield Figure(case, entrant, "tokens/s", tokens / outcome[0])
 
 
 def _model(options: Options) -> Any:

@@ -135,9 +135,12 @@ def test_the_logits_are_never_whole(monkeypatch):
 
 
 @pytest.mark.slow
-def test_16384_tokens_of_a_vocabulary_of_152064_take_under_3_gib():
-    width, dtype = (1024, torch.bfloat16) if DEVICE.type == "cuda" else (16, torch.float32)
-    (hidden, weight, _), targets = problem(8192, vocabulary=152_064, width=width, share=1.0, dtype=dtype)
+def test_a_vocabulary_of_152064_takes_under_3_gib():
+    """Whole logits in fp32 would take 9.3 GiB on a GPU, and 3.5 GiB on CPU."""
+    tokens, width, dtype = (
+        (8192, 1024, torch.bfloat16) if DEVICE.type == "cuda" else (3072, 16, torch.float32)
+    )
+    (hidden, weight, _), targets = problem(tokens, vocabulary=152_064, width=width, share=1.0, dtype=dtype)
     with Allocations() as memory:
         value = summed_loss(hidden, targets, Head(weight))
         value.backward()
