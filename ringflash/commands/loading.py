@@ -1,6 +1,6 @@
 """Loading a checkpoint for the commands: a language model, a vision-language model or a LoRA adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -86,14 +86,12 @@ class Pretrained:
             model, report = model_class(self.config).from_pretrained(
                 self._base, output_loading_info=True, **settings
             )
-        unused = {x for tower in ModelParts(model).towers for x in tower.parameters()}
-        weights = model.named_parameters()
-        missing = [name for name, x in weights if name in report["missing_keys"] and x not in unused]
-        if missing:
-            raise ValueError(f"{self._base} lacks {missing[0]}, which would be random. Check its files.")
+        towers = ModelParts(model).towers
+        if missing := _first_missing(model, report["missing_keys"], towers):
+            raise ValueError(f"{self._base} lacks {missing}, which would be random. Check its files.")
         if is_adapter(self.name):
             with reading_weights(self.name):
-                _add_adapter(model, self.name)
+                _add_adapter(model, self.name, towers)
             if Path(self.name, model_files.GENERATION).exists():
                 model.generation_config = transformers.GenerationConfig.from_pretrained(self.name)
         return model.eval()
@@ -107,17 +105,25 @@ class Pretrained:
             raise MemoryError(f"the weights of {self.name} do not fit on one GPU.") from None
 
 
-def _add_adapter(model: Any, adapter: str) -> None:
-    """Add it in place. Only `load_adapter` reports the weights that PEFT has found no layer for."""
+def _add_adapter(model: Any, adapter: str, towers: Sequence[torch.nn.Module]) -> None:
+    """Add it in place. Only `load_adapter` reports weights that have no layer, or that the files lack."""
     import peft
 
     wrapped = peft.PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
-    unused = wrapped.load_adapter(adapter, "default", autocast_adapter_dtype=False).unexpected_keys
-    if unused:
+    report = wrapped.load_adapter(adapter, "default", autocast_adapter_dtype=False)
+    if unused := report.unexpected_keys:
         raise ValueError(
             f"{adapter} holds {unused[0]}, for a layer that {type(model).__name__} lacks. Merge the adapter "
             "into the class that it was trained on, with PEFT's merge_and_unload, and pass that model."
         )
+    if missing := _first_missing(wrapped, report.missing_keys, towers):
+        raise ValueError(f"{adapter} lacks {missing}, so that layer would be untrained. Check its files.")
+
+
+def _first_missing(model: Any, names: Collection[str], towers: Sequence[torch.nn.Module]) -> str | None:
+    """The first of these weights that text passes through."""
+    unused = {x for tower in towers for x in tower.parameters()}
+    return next((name for name, x in model.named_parameters() if name in names and x not in unused), None)
 
 
 def _record(export: Path) -> dict[str, Any]:

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from ringflash.base.checks import check_shape
 from ringflash.compat.options import Options
+from ringflash.kernels.decode.contract import FEW_QUERIES
 from ringflash.ops.attention import attention
 from ringflash.ops.decode import Cache, decode
-
-FEW_QUERIES = 16
 
 
 def attend_batched(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:

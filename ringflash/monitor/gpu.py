@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import resource
 import statistics
 import sys
@@ -16,7 +15,6 @@ import torch
 from ringflash.base.background import Poller
 
 SAMPLE_SECONDS = 1.0
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 
 SENSORS: dict[str, Callable[[Any, Any], float]] = {
     "gpu_utilization": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
@@ -33,10 +31,6 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def uuid_of(device: torch.device) -> str | None:

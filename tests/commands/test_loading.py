@@ -5,6 +5,7 @@ from pathlib import Path
 import peft
 import pytest
 import transformers
+from safetensors.torch import load_file, save_file
 
 from ringflash.commands.loading import Pretrained
 from tests.commands.train import published
@@ -26,6 +27,16 @@ def test_an_adapter_whose_weights_fit_no_layer_is_refused(tmp_path):
     causal = transformers.AutoModelForCausalLM.from_pretrained(base)
     peft.get_peft_model(causal, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
     with pytest.raises(ValueError, match=r"holds .*q_proj.* that Qwen3_5ForConditionalGeneration lacks"):
+        Pretrained(str(tmp_path / "lora")).model("float32")
+
+
+def test_an_adapter_that_lacks_a_weight_is_refused(tmp_path):
+    base = published.write(tmp_path, *published.checkpoint("llama"))["model"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file(dict(sorted(load_file(file).items())[:-1]), file)
+    with pytest.raises(ValueError, match=r"lacks .*q_proj.lora_B.* would be untrained"):
         Pretrained(str(tmp_path / "lora")).model("float32")
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -207,13 +208,15 @@ def _template_in(name: str, trust_remote_code: bool) -> Any:
         raise FileNotFoundError(f"--chat-template {name} does not exist.")
     else:
         template = getattr(_load(str(path), trust_remote_code), "chat_template", None)
-    if not template:
+    if isinstance(template, list):
+        with suppress(KeyError, TypeError):
+            template = {entry["name"]: entry["template"] for entry in template}
+    texts = list(template.values()) if isinstance(template, dict) else [template]
+    if not template or not all(isinstance(text, str) for text in texts):
         raise ValueError(
             f"--chat-template {name} holds no chat template. Name a Jinja file, or a chat model."
         )
-    return (
-        {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
-    )
+    return template
 
 
 def _byte_tokenizer() -> Any:

@@ -12,12 +12,12 @@ from ringflash.commands.eval import documents, plot, retrieval
 from ringflash.commands.eval.options import Options
 from ringflash.commands.eval.report import Report, Result
 from ringflash.commands.loading import Pretrained
+from ringflash.commands.out_of_memory import explaining_memory
 from ringflash.commands.train import context, messages
 from ringflash.commands.train.evaluation import loss_by_position
 from ringflash.distributed import job
 from ringflash.integrations.hf import families
 from ringflash.integrations.hf.configs import context_of
-from ringflash.monitor.gpu import is_out_of_memory
 from ringflash.ring import Ring
 
 log = logging.getLogger(__name__)
@@ -48,14 +48,11 @@ def main(options: Options) -> None:
             texts = documents.longest(options, [x.pretrained for x in (first, *others)], options.tokens)
         try:
             for candidate in candidates:
-                _measure(candidate, texts, options, ring)
+                with explaining_memory(
+                    f"rank {ring.rank} ran out of memory. Use more --ranks or fewer --tokens."
+                ):
+                    _measure(candidate, texts, options, ring)
                 gc.collect()  # An enabled model refers to itself, and must go before the next one comes.
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise MemoryError(
-                f"rank {ring.rank} ran out of memory. Use more --ranks or fewer --tokens."
-            ) from None
         finally:
             results = [x.result for x in candidates if x.result.ranges or x.result.cells]
             if job.rank() == 0 and results:

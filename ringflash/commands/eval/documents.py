@@ -65,7 +65,8 @@ def _reading(options: Options) -> training.Options:
 
 def _tokenizer(options: Options, first: Pretrained) -> Tokenizer:
     vocabulary = first.config.get_text_config().vocab_size
-    tokenizer = Tokenizer(first.tokenizer_name, vocabulary, options.trust_remote_code)
+    of_recipe = recipe.read(options.recipe)[0].tokenizer if options.recipe else None
+    tokenizer = Tokenizer(of_recipe or first.tokenizer_name, vocabulary, options.trust_remote_code)
     if options.chat_template:
         tokenizer.use_template(options.chat_template, options.trust_remote_code)
     return tokenizer

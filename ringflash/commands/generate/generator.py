@@ -10,9 +10,9 @@ import transformers
 from ringflash import Ring
 from ringflash.commands.generate.prompts import Prompt
 from ringflash.commands.loading import Pretrained, end_tokens
+from ringflash.commands.out_of_memory import explaining_memory
 from ringflash.integrations.hf import families
 from ringflash.monitor.generation import Stopwatch
-from ringflash.monitor.gpu import is_out_of_memory
 
 
 def too_long(where: str, ids: list[int]) -> str:
@@ -66,12 +66,8 @@ class Generator:
 
     def together(self, ids: list[int], where: str, stream: bool = False) -> str:
         """Continue one prompt with the whole ring."""
-        try:
+        with explaining_memory(too_long(where, ids)):
             return self._generate([ids], self.ring if self.ring.size > 1 else None, stream)[0]
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise MemoryError(too_long(where, ids)) from None
-            raise
 
     def _generate(self, prompts: Sequence[list[int]], ring: Ring | None, stream: bool) -> list[str]:
         width, timings = max(map(len, prompts)), dict[str, float]()

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 
 from ringflash.base import textfiles
-from ringflash.monitor.gpu import is_out_of_memory
+from ringflash.commands.out_of_memory import is_out_of_memory
 
 MAX_CHARACTERS = 1 << 27  # of one prompt
 

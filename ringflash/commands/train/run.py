@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from ringflash.commands import launch, storage
 from ringflash.commands.data.tokenizer import Tokenizer
+from ringflash.commands.out_of_memory import explaining_memory
 from ringflash.commands.train import (
     context,
     dataset,
@@ -34,7 +35,7 @@ from ringflash.commands.train.weights.loader import Loader
 from ringflash.distributed import bootstrap, job
 from ringflash.integrations.hf.configs import context_of
 from ringflash.integrations.hf.record import required_record
-from ringflash.monitor import Monitor, gpu
+from ringflash.monitor import Monitor
 from ringflash.ring import Ring
 
 _PROFILED_STEP = 3  # The first two compile kernels and allocate the optimizer's state.
@@ -73,7 +74,7 @@ def main(options: Options) -> None:
         if checkpoint:
             checkpoint.check(identity)
 
-        held.enter_context(_explaining_memory(options, chosen, ring))
+        held.enter_context(explaining_memory(partial(messages.out_of_memory, options, chosen, ring)))
         log.info("Loading the model.")
         routed = router_loss.configured(config, chosen.router_loss)
         loader = model.build(options, routed, chosen, checkpoint.shapes if checkpoint else ())
@@ -167,13 +168,3 @@ def _monitor(loop: Loop, network: torch.nn.Module) -> Monitor:
         check_attention=options.check_attention,
         watchdog=options.watchdog,
     )
-
-
-@contextmanager
-def _explaining_memory(options: Options, chosen: settings.Settings, ring: Ring) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not gpu.is_out_of_memory(error):
-            raise
-        raise MemoryError(messages.out_of_memory(options, chosen, ring, error)) from None

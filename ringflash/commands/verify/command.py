@@ -14,21 +14,23 @@ import transformers
 from ringflash.base import cgroups
 from ringflash.base.checks import checked_tolerance
 from ringflash.commands.limits import Checked, Limits
-from ringflash.commands.loading import load_config, model_class, reading_weights
+from ringflash.commands.loading import model_class, reading_weights
+from ringflash.commands.out_of_memory import explaining_memory
+from ringflash.commands.train import context, recipe, settings
 from ringflash.commands.train import options as training
-from ringflash.commands.train import recipe
+from ringflash.commands.train.model import read_config
 from ringflash.commands.verify import sampling, shrinking
 from ringflash.commands.verify.gradients import gradient_errors
 from ringflash.distributed import bootstrap, job
 from ringflash.distributed.errors import RingFaultError
 from ringflash.integrations.hf import families
+from ringflash.integrations.hf.configs import context_of
 from ringflash.integrations.hf.parts import ModelParts
-from ringflash.monitor.gpu import is_out_of_memory
 from ringflash.ring import Ring
 
 _TOLERANCE = 2e-3  # Rounding in float32 stays far below it, and a token that is split wrongly far above.
 _BYTES_PER_WEIGHT = 20  # in float32: the weight, two gradients, a flat copy of one, and room to work
-_OF_A_RUN = ("model", "tokens", "trust_remote_code", "sampled_backward", "data", "join")
+_OF_A_RUN = ("model", "trust_remote_code", "sampled_backward", "data", "join")
 
 
 @dataclass(frozen=True)
@@ -79,21 +81,17 @@ def main(options: Options) -> None:
     run = replace(run, **{name: getattr(options, name) for name in _OF_A_RUN if getattr(options, name)})
     ring = Ring()
     if options.sampled_backward:
-        _show_sampling(run, ring)
+        _show_sampling(replace(run, tokens=options.tokens or run.tokens), ring)
     else:
         _check_exactness(run, options, ring)
 
 
 def _show_sampling(run: training.Options, ring: Ring) -> None:
-    try:
+    with explaining_memory(
+        f"rank {ring.rank} ran out of memory. Each holds all the weights and their gradients in float32. "
+        "Use fewer --tokens, or a smaller model of the same family."
+    ):
         text = sampling.comparison(run, ring)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise MemoryError(
-            f"rank {ring.rank} ran out of memory. Each holds all the weights and their gradients in float32. "
-            "Use fewer --tokens, or a smaller model of the same family."
-        ) from None
     if ring.rank == 0:
         print(text)
 
@@ -101,11 +99,11 @@ def _show_sampling(run: training.Options, ring: Ring) -> None:
 def _check_exactness(run: training.Options, options: Options, ring: Ring) -> None:
     if run.model is None:
         raise ValueError(f"{options.recipe} names no model. Pass --model.")
-    model, weights = _model(run.model, run.trust_remote_code, options.shrink, ring)
+    model, weights = _model(run.model, _config_of(run, ring), run.trust_remote_code, options.shrink, ring)
     name = f"{type(model).__name__} ({weights})"
-    settings = {"strategy": "zigzag", "tiled_loss": options.tiled_loss, "allow_untested": True}
+    given = {"strategy": "zigzag", "tiled_loss": options.tiled_loss, "allow_untested": True}
     try:
-        errors = gradient_errors(model.to(ring.device).eval(), ring, options.tokens or 256, **settings)
+        errors = gradient_errors(model.to(ring.device).eval(), ring, options.tokens or 256, **given)
     except (ValueError, RingFaultError):
         raise
     except Exception as error:  # A model's own code can fail in any way on what it does not expect.
@@ -120,15 +118,23 @@ def _check_exactness(run: training.Options, options: Options, ring: Ring) -> Non
             print("To train it, pass allow_untested=True to hf.enable.")
 
 
-def _model(name: str, trust: bool, shrink: bool, ring: Ring) -> tuple[Any, str]:
+def _config_of(run: training.Options, ring: Ring) -> Any:
+    """The model's config, with the recipe's changes."""
+    config = read_config(run)
+    if run.rope_scaling:
+        chosen = settings.resolve(run, None, ring.device.type == "cuda", True, context_of(config))
+        context.extend(config, chosen.tokens, run.rope_scaling)
+    return config
+
+
+def _model(name: str, config: Any, trust: bool, shrink: bool, ring: Ring) -> tuple[Any, str]:
     """The model in float32, and words for where its weights come from."""
-    config = load_config(name, trust)
     empty = _without_weights(config, trust)
     families.check(ModelParts(empty), allow_untested=True)
     if not shrink and _has_plain_weights(name, config) and _fits(empty, ring):
-        settings = {"dtype": torch.float32, "attn_implementation": "eager"}
+        given = {"config": config, "dtype": torch.float32, "attn_implementation": "eager"}
         with reading_weights(name):
-            model = model_class(config).from_pretrained(name, trust_remote_code=trust, **settings)
+            model = model_class(config).from_pretrained(name, trust_remote_code=trust, **given)
         return model, "its own weights"
     try:
         config = shrinking.shrink(config)

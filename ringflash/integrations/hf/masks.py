@@ -14,9 +14,8 @@ from torch import Tensor
 
 import ringflash
 from ringflash.integrations.hf.mask_rules import MaskRule, read_rule
+from ringflash.kernels.decode.contract import FEW_QUERIES
 from ringflash.ring.batch.packing import document_starts
-
-FEW_QUERIES = 16  # up to here, queries against a cache go to the decoding kernel
 
 
 class Extent(NamedTuple):

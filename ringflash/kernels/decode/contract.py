@@ -15,6 +15,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FEW_QUERIES = 16  # Up to here, queries against a cache are faster on the decoding kernel.
 MAX_SLOTS = 2**29
 MAX_SPLITS = 512
 UNBOUNDED = 2**30  # Farther than any two positions lie apart, and still safe to add in int32.

@@ -75,6 +75,7 @@ def test_a_template_that_cannot_serve_is_refused(saved, write, tmp_path):
     for name, complaint in [
         (write("chat.jinja", TEMPLATE), "'<stop>', which is not a special token"),
         (base, "holds no chat template"),
+        (write("list.json", '{"chat_template": [{"name": "default"}]}'), "holds no chat template"),
         (tmp_path / "missing.jinja", "does not exist"),
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=complaint):

@@ -206,6 +206,14 @@ def test_no_document_that_a_run_was_trained_on_is_measured(tmp_path):
             output(*([] if arguments else [by_recipe]), *flags, *arguments, "--tasks", "loss", "--ranks", 1)
 
 
+def test_a_recipes_tokenizer_reads_its_data_for_evaluation(folder, tmp_path):
+    base = shutil.copytree(folder / "base", tmp_path / "base", ignore=shutil.ignore_patterns("tokenizer*"))
+    (tmp_path / "held.txt").write_text("twelve bytes")
+    changes = {"model": str(base), "model_config": None, "tokenizer": str(folder / "base")}
+    path = recipe(tmp_path, **changes, eval_data=[str(tmp_path / "held.txt")], held_out=None)
+    assert sum(x["targets"] for x in results_of(tmp_path, path)["loss_by_position"]) == 11
+
+
 def test_a_recipes_scaling_is_not_applied_again_to_its_trained_model(tmp_path):
     path = recipe(
         tmp_path, model="base", model_config=None, rope_scaling={"rope_theta": 1e6}, eval_data=["held"]

@@ -55,6 +55,20 @@ def test_the_sample_has_256_tokens_by_default(tmp_path, monkeypatch):
         command_line._run(["verify", "--ranks", "1", "--model", str(tmp_path)])
 
 
+def test_a_recipes_changes_to_the_model_are_checked_too(tmp_path, monkeypatch):
+    def errors(model, *_, **__):
+        raise ValueError(
+            f"{len(model.model.layers)} layer, theta {model.config.rope_parameters['rope_theta']:g}"
+        )
+
+    monkeypatch.setattr("ringflash.commands.verify.command.gradient_errors", errors)
+    build(device="cpu").save_pretrained(tmp_path)
+    changes = {"model_config": {"num_hidden_layers": 1}, "rope_scaling": {"rope_theta": 123}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"model": str(tmp_path), **changes}))
+    with pytest.raises(ValueError, match="1 layer, theta 123"):
+        command_line._run(["verify", str(tmp_path / "recipe.yaml"), "--ranks", "1"])
+
+
 def test_a_model_too_large_to_hold_is_shrunk_and_its_weights_are_not_read(tmp_path):
     transformers.Qwen3MoeConfig(hidden_size=4096, num_hidden_layers=94).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").touch()
