@@ -153,6 +153,7 @@ def printable(text: str) -> str:
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
-    """Returns a sentence that offers the known word nearest to `word`, or all of them if none is near."""
-    nearest = difflib.get_close_matches(word[:100].lower(), known, n=1)
+    """Returns a sentence that offers the known word that `word` begins or is nearest to, or else all."""
+    longer = [other for other in known if word and other.startswith(word)]
+    nearest = longer or difflib.get_close_matches(word[:100].lower(), known, n=1, cutoff=0.7)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -41,13 +41,17 @@ def parse(
     parser = _Parser(options, name, summary)
     is_anothers = hasattr(options, "from_recipe")
     if takes_recipe:
-        kind = "the options of train" if is_anothers else "any of the options above"
+        kind = "the options of train" if is_anothers else "any of the options below"
         parser.add_argument("recipe", nargs="?", help=f"A YAML file with {kind}.")
+        parser.usage = "%(prog)s [recipe] [options]"
     flags = [parser.with_value(*pair) for pair in pairwise([*flags, ""])]
     for flag in (word.partition("=")[0] for word in flags):
         if flag.startswith("--") and " " not in flag and flag not in parser.flags:
-            raise ValueError(f"unknown option {flag}. {textfiles.suggestion(flag, parser.flags)}")
+            meant = recipes.usual_name(flag[2:].replace("-", "_"), parser.hints).replace("_", "-")
+            raise ValueError(f"unknown option {flag}. {textfiles.suggestion(f'--{meant}', parser.flags)}")
     given = _values(parser.parse_args, flags, where=name)
+    if given.get("recipe") is not None and not os.path.exists(given["recipe"]):
+        raise FileNotFoundError(f"the recipe {given['recipe']} does not exist. Name a model after --model.")
     if given.get("recipe") is not None and is_anothers:
         return options.from_recipe(given)
     if given.get("recipe") is not None:

@@ -1,7 +1,7 @@
 """A recipe is a YAML file of options. jsonargparse reads its entries one by one, so errors have a line."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 import yaml
@@ -13,6 +13,24 @@ MAX_RECIPE_CHARACTERS = 1 << 16
 _TAG = "tag:yaml.org,2002:"
 # YAML refuses the tabs that editors leave before, and at the end of, a line or a value.
 _TABS = re.compile(r"(?m)^[ \t]++|(?<=:)\t++|[ \t]++(?=#|$)")
+# What Transformers' and TRL's trainers call the same options.
+_OF_TRAINERS = {
+    "learning_rate": "lr",
+    "lora_r": "lora_rank",
+    "max_grad_norm": "clip",
+    "max_length": "tokens",
+    "max_steps": "steps",
+    "model_name_or_path": "model",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+    "save_steps": "save_every",
+    "warmup_steps": "warmup",
+}
+
+
+def usual_name(name: str, known: Container[str]) -> str:
+    """Our option that a trainer has under this name, or else the name itself."""
+    return _OF_TRAINERS[name] if _OF_TRAINERS.get(name, "") in known else name
 
 
 def entries(path: str, hints: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -28,7 +46,9 @@ def entries(path: str, hints: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         raise ValueError(f"{path} is not a recipe: it should hold lines such as `steps: 100`.")
     for key, node in root.value:
         where, key.value = f"{path}, line {key.start_mark.line + 1}", _name(key)
-        textfiles.check_keys([key.value], hints, where)
+        if key.value not in hints:
+            advice = textfiles.suggestion(usual_name(key.value, hints), hints)
+            raise ValueError(f"{where}: unknown key {key.value!r}. {advice}")
         if node.tag != _TAG + "null":
             entry = (key, _as_typed(node, hints[key.value]))
             yield where, yaml.serialize(yaml.MappingNode(root.tag, [entry]))

@@ -93,7 +93,10 @@ def groups_on(mesh: DeviceMesh, size: int | None) -> Groups:
 
 def _consecutive(rank: int, world: int, size: int) -> tuple[int, ...]:
     if size > 1 and not dist.is_initialized():
-        raise ValueError(f"size is {size}, but this is a single process. Start {size} ranks with torchrun.")
+        raise ValueError(
+            f"The ring's size is {size}, but this is a single process. "
+            f"Start {size} ranks, with torchrun or a command's --ranks."
+        )
     if world % size:
         raise ValueError(f"The job's {world} ranks cannot form rings of size {size}: it must divide {world}.")
     first = rank - rank % size

@@ -82,6 +82,7 @@ def test_flags_win_over_the_recipe(read):
     "line, complaint",
     [
         ("tokns: 5", "Did you mean 'tokens'"),
+        ("learning_rate: 5", "Did you mean 'lr'"),
         ("steps: many", "steps"),
         ("steps: 1.5", "steps"),
         ("engine: zero", "engine"),
@@ -142,7 +143,9 @@ def test_a_huge_recipe_is_refused(read):
     [
         ("trian", "Did you mean 'train'"),
         ("train --ring_size 2", "Did you mean --ring-size"),
-        ("train missing.yaml", "missing.yaml"),
+        ("train --learning-rate 1", "Did you mean '--lr'"),
+        ("train --lora 8", "Did you mean '--lora-rank'"),
+        ("train owner/model", "recipe owner/model does not exist. Name a model after --model"),
         ("train --tokens 1", "tokens is 1, and must be at least 2"),
         ("train --lr -1", "lr is -1"),
         ("train --held-out 1", "less than 1"),

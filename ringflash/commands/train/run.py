@@ -62,6 +62,8 @@ def main(options: Options) -> None:
         chosen = zero_config.with_sections(chosen, options, zero_file, is_resumed=checkpoint is not None)
         if not (checkpoint and options.rope_scaling and migrate.restore_rope(config, checkpoint.identity)):
             context.extend(config, chosen.tokens, options.rope_scaling)
+        if checkpoint:
+            checkpoint.check_model(described(config))
         tokenizer = model.tokenizer_of(options, config, is_resumed=checkpoint is not None)
         log.info("Reading the data.")
         data = dataset.load(options, chosen, tokenizer, out, checkpoint.identity if checkpoint else None)
@@ -71,8 +73,6 @@ def main(options: Options) -> None:
             in_steps = dataclasses.replace(options, epochs=None, steps=steps)
             chosen = dataclasses.replace(chosen, steps=_settings(in_steps, config, ring, checkpoint).steps)
         identity: dict[str, Any] = data.identity | {"model": described(config)}
-        if checkpoint:
-            checkpoint.check(identity)
 
         held.enter_context(explaining_memory(partial(messages.out_of_memory, options, chosen, ring)))
         log.info("Loading the model.")

@@ -5,10 +5,13 @@ docs/transformers.md shows how to use it, and docs/architecture.md the order in 
 
 from typing import Any
 
-from ringflash.integrations.hf.enabling import enable
-from ringflash.integrations.hf.parts import layers
-from ringflash.integrations.hf.scoring import log_probs
-from ringflash.integrations.hf.verifying import verify
+from ringflash.base.extras import from_extra
+
+with from_extra("hf"):
+    from ringflash.integrations.hf.enabling import enable
+    from ringflash.integrations.hf.parts import layers
+    from ringflash.integrations.hf.scoring import log_probs
+    from ringflash.integrations.hf.verifying import verify
 
 __all__ = ["RingTrainer", "enable", "layers", "log_probs", "verify"]
 

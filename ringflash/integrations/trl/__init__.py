@@ -4,13 +4,16 @@ import importlib
 import importlib.util
 from typing import Any
 
-import trl
-from trl import DistillationConfig, DPOConfig, KTOConfig, RewardConfig, SFTConfig
+from ringflash.base.extras import from_extra
 
-from ringflash.integrations.trl.distillation import DistillationTrainer
-from ringflash.integrations.trl.grpo import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
-from ringflash.integrations.trl.internals import check_interface
-from ringflash.integrations.trl.trainers import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
+with from_extra("trl"):
+    import trl
+    from trl import DistillationConfig, DPOConfig, KTOConfig, RewardConfig, SFTConfig
+
+    from ringflash.integrations.trl.distillation import DistillationTrainer
+    from ringflash.integrations.trl.grpo import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+    from ringflash.integrations.trl.internals import check_interface
+    from ringflash.integrations.trl.trainers import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 
 check_interface()
 

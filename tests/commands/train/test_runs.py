@@ -99,6 +99,7 @@ def test_the_export_is_a_trained_stock_model(alone):
         ({"resume": True, "seed": 1}, "would change the data's order"),
         ({"resume": True, "model_config": TINY | {"rms_norm_eps": 0.1}}, "rms_norm_eps is 0.1"),
         ({"resume": True, "data": (__file__,)}, "data is not what"),
+        ({"resume": True, "model_config": None, "data": ()}, "the run's own --model"),
         ({"resume": True, "steps": 2}, "further on"),
         ({"resume": True, "model_config": {"hiden_size": 8}}, "Did you mean 'hidden_size'"),
     ],

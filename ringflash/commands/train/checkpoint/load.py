@@ -49,10 +49,10 @@ class Checkpoint:
             self._moments: list[str] = index["moments"]
             self._parts: list[str] = index["parts"]
 
-    def check(self, identity: dict[str, Any]) -> None:
+    def check_model(self, config: dict[str, Any]) -> None:
         """Refuse another model. Config keys that only one of the two has are not compared."""
         for key, saved in self.identity["model"].items():
-            value = identity["model"].get(key, saved)
+            value = config.get(key, saved)
             if value != saved:
                 raise ValueError(
                     f"the model's {key} is {value!r}, and {saved!r} in {self.folder}. "
