@@ -12,6 +12,7 @@ from ringflash.kernels import eager
 from ringflash.kernels.contract import AttentionParams, BackwardInputs
 from ringflash.ring.loop import RingAttention
 from ringflash.ring.partition import partition_tokens
+from ringflash.ring.plan import comm_schedule
 from ringflash.ring.plan.ring_plan import RingPlan
 
 TOKENS = 65536
@@ -78,22 +79,26 @@ def storages(tensors):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-def test_no_buffer_is_used_while_it_is_in_transit(batch):
+@pytest.mark.parametrize(("most_runs", "pairs"), [(0, ["nn", "ny", "yn", "yy"]), (6, ["nn"])])
+def test_no_buffer_is_used_while_it_is_in_transit(monkeypatch, batch, most_runs, pairs):
+    monkeypatch.setattr(comm_schedule, "_MOST_RUNS", most_runs)
     plans = [both_passes(8, rank, PACKING, batch)[0] for rank in range(8)]
     sorting = " ".join("".join("n" if s.order is None else "y" for s in plan.steps[1:]) for plan in plans)
-    assert all(pair in sorting for pair in ("nn", "ny", "yn", "yy"))
+    assert all(pair in sorting for pair in pairs)
 
 
 def test_one_documents_gradients_are_sent_from_where_the_kernel_wrote_them():
     _, link, kernels = both_passes(8, 3)
     gradients = [x for _, x in link.sent if x.dtype == torch.float32]
-    assert len(gradients) == 7 and storages(gradients) <= storages(kernels.written)
+    assert len(gradients) == 7 + 3  # It sees both chunks of three of its peers.
+    assert storages(gradients) <= storages(kernels.written)
 
 
 @pytest.mark.parametrize(
     ("dtype", "passes"), [(torch.bfloat16, 2), (torch.float32, 1)], ids=["kv", "gradients"]
 )
-def test_keys_and_values_share_one_message_for_each_peer_and_pass(dtype, passes):
+def test_many_runs_of_keys_and_values_share_one_message_for_each_peer_and_pass(monkeypatch, dtype, passes):
+    monkeypatch.setattr(comm_schedule, "_MOST_RUNS", 0)
     _, link, _ = both_passes(8, 3, PACKING)
     peers = [peer for peer, x in link.sent if x.dtype == dtype]
     assert [peers.count(peer) for peer in range(8)] == [passes * (peer != 3) for peer in range(8)]
