@@ -14,11 +14,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_memory(advice: str | Callable[[BaseException], str]) -> Iterator[None]:
-    """Turn running out of memory into a `MemoryError` with this advice, which may depend on the error."""
+def explaining_memory(
+    advice: str | Callable[[BaseException], str], kinds: tuple[type[Exception], ...] = (RuntimeError,)
+) -> Iterator[None]:
+    """Turn running out of memory into a `MemoryError` with this advice, which may depend on the error.
+
+    By default, a `MemoryError` from within keeps its own advice.
+    """
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
+    except kinds as error:
         if not is_out_of_memory(error):
             raise
         raise MemoryError(advice if isinstance(advice, str) else advice(error)) from None

@@ -17,10 +17,9 @@ from ringflash.distributed.transport import Communicator, WaitFunction
 class NullCommunicator(Communicator):
     """Sends nothing. What would arrive is copied from random numbers, so that the kernels draw real power."""
 
-    has_fast_links = True
-
-    def __init__(self, size: int, rank: int) -> None:
+    def __init__(self, size: int, rank: int, has_fast_links: bool = True) -> None:
         super().__init__(tuple(range(size)), rank)
+        self.has_fast_links = has_fast_links  # so that it gets the plan of the ring that it stands for
         self._noise: dict[torch.dtype, Tensor] = {}
         self.sent_bytes = 0  # what it would have sent so far
 

@@ -145,7 +145,9 @@ def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     comm = ThrottledCommunicator(ring.comm, options.link_speed * 1e9) if options.link_speed else ring.comm
     entrants = {
         "ring": _over(comm, ring, partition, case),
-        "compute alone": _over(NullCommunicator(ring.size, ring.rank), ring, partition, case),
+        "compute alone": _over(
+            NullCommunicator(ring.size, ring.rank, comm.has_fast_links), ring, partition, case
+        ),
         "all-gather": _all_gather(case, ring, partition),
     }
     runs = {name: partial(kernels.both, attend, inputs, dout) for name, attend in entrants.items()}

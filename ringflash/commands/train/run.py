@@ -74,7 +74,8 @@ def main(options: Options) -> None:
             chosen = dataclasses.replace(chosen, steps=_settings(in_steps, config, ring, checkpoint).steps)
         identity: dict[str, Any] = data.identity | {"model": described(config)}
 
-        held.enter_context(explaining_memory(partial(messages.out_of_memory, options, chosen, ring)))
+        advice = partial(messages.out_of_memory, options, chosen, ring)
+        held.enter_context(explaining_memory(advice, (RuntimeError, MemoryError)))
         log.info("Loading the model.")
         routed = router_loss.configured(config, chosen.router_loss)
         loader = model.build(options, routed, chosen, checkpoint.shapes if checkpoint else ())

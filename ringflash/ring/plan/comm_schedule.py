@@ -45,7 +45,7 @@ class CommSchedule:
     ) -> None:
         size = partition.size
         self.owned = [partition.owned_by(rank) for rank in range(size)]
-        self._chunk_ends = [owned.lengths.cumsum(0).tolist() for owned in self.owned]
+        self._chunk_ends = [owned.lengths.cumsum(0).numpy() for owned in self.owned]
         receivers, seen = _seen_keys(partition, parts)
         needed = torch.stack([owned.count_below(seen) for owned in self.owned])  # (owner, 2, ranges)
         self._needed = needed.numpy()
@@ -72,17 +72,24 @@ class CommSchedule:
         arrives in its place among the block's other keys.
         """
         bounds = self._needed[owner, :, self._first_range[receiver] : self._first_range[receiver + 1]]
-        whole: list[slice] = []
-        for start, stop in zip(*bounds.tolist(), strict=True):
-            if start < stop:
-                whole.append(slice(whole.pop().start if whole and whole[-1].stop == start else start, stop))
-        ends, runs = self._chunk_ends[owner], list[slice]()
+        whole, ends, runs = _joined(bounds), self._chunk_ends[owner], list[slice]()
         for rows in whole:
             cuts = ends[bisect_right(ends, rows.start) : bisect_left(ends, rows.stop)]
             if len(runs) + len(cuts) >= _MOST_RUNS:
                 return whole if len(whole) == 1 else [Ranges(*torch.from_numpy(bounds)).numbers()]
-            runs += starmap(slice, pairwise([rows.start, *cuts, rows.stop]))
+            runs += starmap(slice, pairwise([rows.start, *cuts.tolist(), rows.stop]))
         return runs
+
+
+def _joined(bounds: np.ndarray) -> list[slice]:
+    """Ascending ranges, given as (2, ranges), without the empty ones, and joined where they touch."""
+    joined: list[slice] = []
+    for start, stop in zip(*bounds.tolist(), strict=True):
+        if joined and joined[-1].stop == start:
+            joined[-1] = slice(joined[-1].start, stop)
+        elif start < stop:
+            joined.append(slice(start, stop))
+    return joined
 
 
 def work_by_step(pairs: Tensor, step: Tensor) -> Tensor:

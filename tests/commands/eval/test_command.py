@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import shutil
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -212,6 +213,19 @@ def test_a_recipes_tokenizer_reads_its_data_for_evaluation(folder, tmp_path):
     changes = {"model": str(base), "model_config": None, "tokenizer": str(folder / "base")}
     path = recipe(tmp_path, **changes, eval_data=[str(tmp_path / "held.txt")], held_out=None)
     assert sum(x["targets"] for x in results_of(tmp_path, path)["loss_by_position"]) == 11
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (MemoryError("the weights do not fit"), "weights do not fit"),
+        (torch.OutOfMemoryError(), "more --ranks"),
+    ],
+)
+def test_running_out_of_memory_gets_the_advice_for_its_cause(folder, monkeypatch, error, advice):
+    monkeypatch.setattr("ringflash.commands.loading.Pretrained.enabled_on", Mock(side_effect=error))
+    with pytest.raises(MemoryError, match=advice):
+        output("--model", folder / "base", "--data", folder / "data.jsonl", "--tokens", 150, "--ranks", 1)
 
 
 def test_a_recipes_scaling_is_not_applied_again_to_its_trained_model(tmp_path):

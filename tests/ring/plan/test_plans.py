@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -59,8 +60,7 @@ def test_every_token_has_one_owner_and_each_rank_gets_just_the_keys_that_it_sees
         assert max(rows.sum(0).max(), rows.sum(1).max()) <= max(partition.counts)
 
 
-class SlowLinks(NullCommunicator):
-    has_fast_links = False
+SlowLinks = partial(NullCommunicator, has_fast_links=False)
 
 
 def plan_of(plans, kv_heads=8):
