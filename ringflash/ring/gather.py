@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringflash.base.handles import host_operator, lookup
+from ringflash.base.masks.spec import upload
 from ringflash.distributed.consistency import check_agreement
 from ringflash.distributed.signatures import MessageTag, signature_of
 from ringflash.ring.plan.cache import PlanCache
@@ -18,14 +19,14 @@ def gather(x: Tensor, layout: Tensor, tokens: int) -> Tensor:
     padded = x.new_zeros(max(plans.partition.counts), *x.shape[1:])
     padded[: len(x)] = x
     shards = torch.cat(plans.comm.all_gather(padded, "gather a tensor in the forward pass"))
-    return shards[_rows(plans, x.device)]
+    return shards[upload(plans.partition.gathered_rows, x.device)]
 
 
 @host_operator("ringflash::gather_backward")
 def _scatter_sum(whole: Tensor, layout: Tensor, held: int) -> Tensor:
     plans: PlanCache = lookup(layout)
     parts = whole.new_zeros(plans.comm.size, max(plans.partition.counts), *whole.shape[1:])
-    parts.flatten(0, 1)[_rows(plans, whole.device)] = whole
+    parts.flatten(0, 1)[upload(plans.partition.gathered_rows, whole.device)] = whole
     tag = MessageTag.of("sum a gathered tensor's gradient in the backward pass")
     return plans.comm.reduce_scatter(parts, tag)[:held]
 
@@ -56,11 +57,3 @@ def _check(plans: PlanCache, x: Tensor) -> None:
         )
     signature = signature_of(shape=tuple(x.shape[1:]), dtype=x.dtype, device=x.device.type)
     check_agreement(comm, {**plans.signature, **signature}, error)
-
-
-def _rows(plans: PlanCache, device: torch.device) -> Tensor:
-    """Each position's row, when the ranks' shards are padded to one length and laid end to end."""
-    partition, longest = plans.partition, max(plans.partition.counts)
-    positions = torch.cat([partition.owned_by(owner).numbers() for owner in range(partition.size)])
-    rows = [rank * longest + torch.arange(n, device="cpu") for rank, n in enumerate(partition.counts)]
-    return torch.cat(rows).to(device)[positions.to(device).argsort()]

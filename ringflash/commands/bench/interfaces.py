@@ -38,6 +38,8 @@ class Options(models.ModelOptions):
     """Train adapters of this rank. Otherwise `ringflash train` also updates fp32 copies of the weights."""
     interfaces: tuple[Literal["sft", "ddp", "fsdp", "deepspeed"], ...] = ("sft", "ddp", "fsdp", "deepspeed")
     """TRL's SFTTrainer, and the engines of `ringflash train`."""
+    workers: Count | None = None
+    """TRL's `dataloader_num_workers`. Without any, the GPU waits while TRL collates each batch."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +88,7 @@ def _own_loop(options: Options, documents: int) -> float:
 def _sft(options: Options, tokens: int, records: datasets.Dataset) -> float:
     def make(arguments: dict[str, Any]) -> Any:
         model, rank = _model(options), options.lora_rank
+        arguments |= {"dataloader_num_workers": options.workers or 0}
         return SFTTrainer(
             model,
             args=trl.SFTConfig(**arguments, per_device_train_batch_size=1, packing=True, max_length=tokens),

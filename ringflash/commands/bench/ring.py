@@ -17,7 +17,7 @@ from ringflash.commands.bench.baselines import Attend
 from ringflash.commands.bench.cases import Case
 from ringflash.commands.bench.links import NullCommunicator, ThrottledCommunicator
 from ringflash.commands.bench.report import Figure, ReportOptions, report
-from ringflash.commands.bench.timing import Run, race
+from ringflash.commands.bench.timing import Run, gpu_seconds, race
 from ringflash.commands.limits import Count, Positive
 from ringflash.distributed import job
 from ringflash.distributed.transport import Communicator
@@ -125,6 +125,10 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
     forward, backward = (race(runs[direction], options.rounds, options.seconds or 0.3) for direction in runs)
     for name, (*_, share) in entrants.items():
         yield from kernels.rates(case, name, forward[name] * share, backward[name] * share)
+        if device.type == "cuda":  # In a model's step the host runs ahead, behind other kernels.
+            seconds = share * sum(gpu_seconds(runs[direction][name], options.rounds) for direction in runs)
+            rate = sum(case.flops.values()) / seconds / 1e12
+            yield Figure(case.text, name, "TFLOP/s in the GPU's own time", rate)
     if options.layers:
         from ringflash.commands.bench import ring_layers  # It needs Transformers.
 

@@ -23,9 +23,7 @@ from ringflash.ring.group import RingGroup
 _COMPARED = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 _UNREAD = (*IMPLIED, "num_items_in_batch")  # No layer gets these.
 
-# A tree's further launches in one layer, as the FLOPs that a GPU does meanwhile: about 0.25 and 2.5 ms.
-_ATTENTION_LAUNCHES = 1e11
-_STITCHING_LAUNCHES = 1e12
+_LAUNCHES = 1e12  # A tree costs the host up to 2.5 ms a layer and step. A GPU does these FLOPs meanwhile.
 _STATE_PER_TOKEN = 1 << 14  # A run's copies of so large a state weigh as much as a token's activations.
 
 
@@ -54,9 +52,7 @@ def has_relative_positions(parts: ModelParts) -> bool:
 def thresholds(shape: ModelShape, ring: RingGroup) -> Thresholds:
     """A fork must save more than its recurrent states take, and a tree more time than its launches take."""
     state = max((layer.state for layer in shape.recurrences), default=0)
-    launches = _ATTENTION_LAUNCHES * len(shape.attention_layers) + _STITCHING_LAUNCHES * len(
-        shape.recurrences
-    )
+    launches = _LAUNCHES * (len(shape.attention_layers) + len(shape.recurrences))
     saving = ring.size * launches / shape.linear_flops if ring.device.type == "cuda" else 1
     return Thresholds(state // _STATE_PER_TOKEN, math.ceil(saving))
 

@@ -14,6 +14,8 @@ from ringflash.kernels.gating import Gating
 from ringflash.kernels.tokenwise.rows import load_rows
 
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
+# Whether `torch.clamp` gives no gradient to a number that equals its limit. In 16 bits, many do.
+_STOPS_AT_LIMIT = tl.constexpr(torch.__version__ >= "2.14")
 
 
 class ExpertRows(NamedTuple):
@@ -136,7 +138,8 @@ def gate_kernel(
         x_bias, up_bias = _load_pair(GateBias, UpBias, stride, experts, inputs, is_input, INTERLEAVED)
         x, up = x + x_bias, up + up_bias
     if LIMIT is not None:
-        x_is_clamped, up_is_clamped = x > LIMIT, tl.abs(up) > LIMIT
+        x_is_clamped = x >= LIMIT if _STOPS_AT_LIMIT else x > LIMIT
+        up_is_clamped = tl.abs(up) >= LIMIT if _STOPS_AT_LIMIT else tl.abs(up) > LIMIT
         x, up = tl.where(x_is_clamped, LIMIT, x), tl.where(up_is_clamped, tl.where(up > 0, LIMIT, -LIMIT), up)
     up += SHIFT
     # Both activations are x * sigmoid(z).

@@ -1,6 +1,7 @@
 """A collator's batch as one packed row: without padding, its documents found and its labels shifted."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,21 +39,22 @@ def pack(batch: Any) -> Packed:
     given, others = _checked(batch)
     ids = given["input_ids"]
     kept = given.get("attention_mask", torch.ones_like(ids)).bool()
-    positions = given.get("position_ids", kept.cumsum(1) - 1)
-    begins, positions = document_starts(positions, kept)[kept], positions[kept]
+    positions = given["position_ids"] if "position_ids" in given else kept.cumsum(1) - 1
+    real = partial(_selected, kept)
+    begins = real(document_starts(positions, kept))
     labels = masked_labels({"labels": ids, **given, **others})
     if "shift_labels" in given:
-        targets = given["shift_labels"][kept]
+        targets = real(given["shift_labels"])
     else:
-        targets = labels[kept].masked_fill(begins, IGNORED).roll(-1)
-    columns = {"input_ids": ids[kept], "position_ids": positions, "shift_labels": targets}
+        targets = real(labels).masked_fill(begins, IGNORED).roll(-1)
+    columns = {"input_ids": real(ids), "position_ids": real(positions), "shift_labels": targets}
     for name, x in columns.items():
-        wrong = x[(x < 0) & (x != IGNORED)] if name == "shift_labels" else x[x < 0]
-        if len(wrong):
+        wrong = (x < 0) & (x != IGNORED) if name == "shift_labels" else x < 0
+        if wrong.any():
             hint = f" A token without a target has the label {IGNORED}." if name == "shift_labels" else ""
-            raise ValueError(f"The batch's {name.removeprefix('shift_')} hold {int(wrong[0])}.{hint}")
+            raise ValueError(f"The batch's {name.removeprefix('shift_')} hold {int(x[wrong][0])}.{hint}")
     documents = begins.nonzero()[:, 0].diff(append=torch.tensor([len(begins)], device="cpu")).tolist()
-    return Packed(columns | {name: x[kept.to(x.device)] for name, x in others.items()}, documents, kept)
+    return Packed(columns | {name: real(x) for name, x in others.items()}, documents, kept)
 
 
 def document_starts(positions: Tensor, real: Tensor) -> Tensor:
@@ -60,8 +62,8 @@ def document_starts(positions: Tensor, real: Tensor) -> Tensor:
 
     All three are (rows, tokens). Tokens that are not `real` are padding, and are passed over.
     """
-    kept = positions[real]
-    starts = (real.cumsum(1)[real] == 1) | (kept <= kept.roll(1))
+    kept = _selected(real, positions)
+    starts = _selected(real, real.cumsum(1) == 1) | (kept <= kept.roll(1))
     return torch.zeros(real.shape, dtype=torch.bool, device=real.device).masked_scatter(real, starts)
 
 
@@ -91,6 +93,11 @@ def refuse_implied(batch: Mapping[str, Any]) -> None:
     implied = [name for name in IMPLIED if batch.get(name) is not None]
     if implied and batch.get("position_ids") is None:
         raise ValueError(f"{implied[0]} is not read. Pass position_ids that restart in each document.")
+
+
+def _selected(mask: Tensor, x: Tensor) -> Tensor:
+    """`x[mask]`. Indexing is slow, and a packed batch needs none."""
+    return x.flatten(0, 1) if mask.all() else x[mask.to(x.device)]
 
 
 def _checked(batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -100,6 +100,14 @@ class Partition:
             ranks[self.positions(rank)] = rank
         return ranks
 
+    @cached_property
+    def gathered_rows(self) -> Tensor:
+        """Each token's row, when the ranks' shards are padded to one length and laid end to end."""
+        rows, longest = self.owners.new_empty(self.tokens), max(self.counts)
+        for rank, count in enumerate(self.counts):
+            rows.index_copy_(0, self.positions(rank), rank * longest + torch.arange(count, device="cpu"))
+        return rows
+
     def runs(self) -> tuple[Ranges, Tensor, Ranges]:
         """Cut the chunks at document ends, without padding. Returns the pieces, owners and documents."""
         bounds = integers([0, *self.document_lengths]).cumsum(0)

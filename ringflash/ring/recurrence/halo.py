@@ -44,7 +44,7 @@ class Halos:
         """Convolve a shard. `padded` puts zeros before its input; `valid` drops incomplete windows."""
         x, strips = _Strips.apply(x, self, signature)
         corrections = valid(strips).flatten(0, 1)[self._redone]
-        return padded(x).index_copy(1, self._redone_rows, corrections[None])
+        return _Corrected.apply(padded(x), self._redone_rows, corrections[None])
 
     def strips(self, x: Tensor, signature: CallSignature) -> Tensor:
         """Collect the strips, (runs, 2 * reach, channels), from the ranks' shards, (1, tokens, channels)."""
@@ -72,3 +72,19 @@ class _Strips(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dx: Tensor, dstrips: Tensor) -> tuple[Tensor, None, None]:
         return ctx.halos.add_gradients(dx, dstrips, ctx.signature), None, None
+
+
+class _Corrected(torch.autograd.Function):
+    """`index_copy` in place, on a result that nothing else reads.
+
+    Autograd would refuse that, since fla's result is a view that its own function made.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, rows: Tensor, corrections: Tensor) -> Tensor:
+        ctx.rows = rows
+        return out.detach().index_copy_(1, rows, corrections)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, Tensor]:
+        return dout.index_fill(1, ctx.rows, 0), None, dout.index_select(1, ctx.rows)

@@ -45,7 +45,7 @@ def counting(model):
     counts = []
     with (
         model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel())),
-        patch.multiple(prefixes, _ATTENTION_LAUNCHES=0, _STITCHING_LAUNCHES=0),
+        patch.object(prefixes, "_LAUNCHES", 0),
     ):
         yield counts
 
@@ -216,7 +216,7 @@ def test_an_untested_models_token_types_keep_its_rows_apart():
     assert not prefixes.is_plain_text(parts, {"input_ids": ids, "token_type_ids": 0 * ids})
 
 
-def test_a_hybrid_needs_longer_prefixes_and_a_larger_saving_and_so_does_a_larger_ring():
+def test_a_hybrid_needs_longer_prefixes_and_a_larger_ring_a_larger_saving():
     def least(kind, size):
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(
@@ -227,4 +227,4 @@ def test_a_hybrid_needs_longer_prefixes_and_a_larger_saving_and_so_does_a_larger
 
     llama, on_eight, hybrid = least("llama", 1), least("llama", 8), least("qwen3_5_text", 1)
     assert llama.prefix == 0 and hybrid.prefix == 32
-    assert 1 < llama.saving < min(hybrid.saving, on_eight.saving) and hybrid.saving < 2048
+    assert 1 < llama.saving < on_eight.saving and hybrid.saving < 2048

@@ -1,5 +1,6 @@
 """In bfloat16, the fused paths' gradients are as close to float32's as stock's are."""
 
+from statistics import fmean
 from unittest.mock import patch
 
 import pytest
@@ -50,7 +51,7 @@ def error(got, want):
     )
 
 
-def error_ratio(case, autocast=False, in_a_ring=False):
+def error_ratio(case, autocast=False, in_a_ring=False, texts=TEXTS, stock_attention="eager"):
     """Our error over stock's. Under autocast only adapters' bases are bfloat16, as in most programs."""
     family, changes, has_adapters, function = CASES[case]
 
@@ -65,13 +66,14 @@ def error_ratio(case, autocast=False, in_a_ring=False):
     )
     if has_adapters:
         exact.load_state_dict(stock.state_dict())
-    stock_loss(exact, TEXTS).backward()
+    stock.set_attn_implementation(stock_attention)
+    stock_loss(exact, texts).backward()
     ring, owner = ringflash.Ring(None if in_a_ring else 1), WATCHED[function]
     with torch.autocast(DEVICE.type, HALF, enabled=autocast):
-        stock_loss(stock, TEXTS).backward()
+        stock_loss(stock, texts).backward()
     with patch.object(owner, function, autospec=True, side_effect=getattr(owner, function)) as watched:
         with torch.autocast(DEVICE.type, HALF, enabled=autocast):
-            loss = hf.enable(model, checkpointing=True)(**ring.shard(packed(TEXTS))).loss
+            loss = hf.enable(model, checkpointing=True)(**ring.shard(packed(texts))).loss
         loss.backward()
     assert watched.called
     got, want = mean_gradients(model) if in_a_ring else gradients(model), gradients(exact)
@@ -81,9 +83,19 @@ def error_ratio(case, autocast=False, in_a_ring=False):
 
 
 @pytest.mark.gpu_gate
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "lora_with_biases"])
 def test_on_one_rank(case):
     assert error_ratio(case) <= (1.1 if case in ("llama", "gemma") else 1.2)
+
+
+@pytest.mark.gpu_gate
+def test_adapters_on_layers_with_biases():
+    """Stock runs on its default, SDPA. Like every fused attention, that reads the rounded output in backward.
+
+    A large bias in the values makes this rounding alike for all tokens, so one input is a single draw of it.
+    """
+    inputs = (documents(900, 101, 600, 402, seed=seed) for seed in range(8))
+    assert fmean(error_ratio("lora_with_biases", texts=x, stock_attention="sdpa") for x in inputs) <= 1.2
 
 
 @pytest.mark.parametrize("case", ["llama", "gemma", "lora"])
