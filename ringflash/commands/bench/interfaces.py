@@ -80,7 +80,8 @@ def _model(options: Options) -> Any:
 
 
 def _own_loop(options: Options, documents: int) -> float:
-    shared = {x: getattr(options, x) for x in ("model", "layers", "steps", "vocabulary", "lora_rank")}
+    shared = {x: getattr(options, x) for x in ("model", "layers", "vocabulary", "lora_rank")}
+    shared["steps"] = max(options.steps, 2)  # A single step would get no warm-up.
     lengths = (options.document,) * documents
     return train.measure(train.Options(**shared), train.Entrant("ringflash"), lengths).seconds
 

@@ -17,7 +17,7 @@ from ringflash.commands.bench.baselines import Attend
 from ringflash.commands.bench.cases import Case
 from ringflash.commands.bench.links import NullCommunicator, ThrottledCommunicator
 from ringflash.commands.bench.report import Figure, ReportOptions, report
-from ringflash.commands.bench.timing import Run, gpu_seconds, race
+from ringflash.commands.bench.timing import Run, graphed, race
 from ringflash.commands.limits import Count, Positive
 from ringflash.distributed import job
 from ringflash.distributed.transport import Communicator
@@ -44,6 +44,8 @@ class Options(ReportOptions):
     """On one GPU, time the busiest rank of a ring of this size, without transfers, beside the whole case."""
     layers: Count | None = None
     """With `one_of`, also time both passes of this many Llama layers that have the case's heads."""
+    graphs: bool = False
+    """With `one_of`, also time both passes in a CUDA graph, which leaves out the host."""
     link_speed: Positive | None = None
     """Slow the ring's transfers to this many GB/s, to see how much of them compute hides."""
     rounds: Count = 3
@@ -57,6 +59,8 @@ class Options(ReportOptions):
             raise ValueError("--one-of takes no --link-speed, and --head-parallel must divide it.")
         if self.seconds and not self.one_of:
             raise ValueError("--seconds needs --one-of. On a real ring, a turn is one call.")
+        if self.graphs and not (self.one_of and torch.cuda.is_available()):
+            raise ValueError("--graphs needs --one-of and a GPU.")
         if self.layers and not self.one_of:
             raise ValueError("--layers needs --one-of. To time a model on a real ring, run ringflash train.")
         for case in map(Case.parse, self.cases):
@@ -116,19 +120,23 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
         f"busiest of {size}": (busiest, partition.counts[rank], size),
         "one device": (partial(attention, **case.options(device)), case.tokens, 1),
     }
-    runs: dict[str, dict[str, Run]] = {"forward": {}, "backward": {}}
+    runs: dict[str, dict[str, Run]] = {"forward": {}, "backward": {}, "both": {}}
     for name, (attend, tokens, _) in entrants.items():
         *inputs, dout = _shards(case, tokens, device, seed=0)
         runs["forward"][name] = partial(attend, *inputs)
         runs["backward"][name] = kernels.backward(attend, inputs, dout)
         runs["backward"][name]()
-    forward, backward = (race(runs[direction], options.rounds, options.seconds or 0.3) for direction in runs)
+        runs["both"][name] = partial(_on_new_leaves, attend, inputs, dout)
+    forward, backward = (
+        race(runs[x], options.rounds, options.seconds or 0.3) for x in ("forward", "backward")
+    )
     for name, (*_, share) in entrants.items():
         yield from kernels.rates(case, name, forward[name] * share, backward[name] * share)
-        if device.type == "cuda":  # In a model's step the host runs ahead, behind other kernels.
-            seconds = share * sum(gpu_seconds(runs[direction][name], options.rounds) for direction in runs)
-            rate = sum(case.flops.values()) / seconds / 1e12
-            yield Figure(case.text, name, "TFLOP/s in the GPU's own time", rate)
+    if options.graphs:
+        replays = {name: graphed(run) for name, run in runs["both"].items()}
+        for name, seconds in race(replays, options.rounds, options.seconds or 0.3).items():
+            rate = sum(case.flops.values()) / seconds / entrants[name][2] / 1e12
+            yield Figure(case.text, name, "TFLOP/s of both in a CUDA graph", rate)
     if options.layers:
         from ringflash.commands.bench import ring_layers  # It needs Transformers.
 
@@ -141,6 +149,11 @@ def _one_rank(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:
         for name, seconds in race(steps, options.rounds, options.seconds or 0.3).items():
             rate = case.tokens * options.layers / seconds / entrants[name][2]
             yield Figure(case.text, name, "tokens/s of a rank through one layer", rate)
+
+
+def _on_new_leaves(attend: Attend, inputs: list[Tensor], dout: Tensor) -> None:
+    """Both passes. A graph cannot capture the gradient of a leaf that another stream has used."""
+    kernels.both(attend, [x.detach().requires_grad_() for x in inputs], dout)
 
 
 def _all_ranks(case: Case, ring: Ring, options: Options) -> Iterator[Figure]:

@@ -100,6 +100,13 @@ def test_one_rank_of_many_is_timed_in_whole_layers_too(tmp_path):
         figures(tmp_path, *one_rank, "600,window=9", size=1)
 
 
+@pytest.mark.gpu
+def test_one_rank_of_many_is_timed_in_a_graph_too(tmp_path):
+    one_rank = ["ring", "--one-of", "4", "--graphs", "--rounds", "1", "--seconds", "0.01", "--cases"]
+    found = figures(tmp_path, *one_rank, f"600,documents,{SMALL}", size=1)
+    assert {who for _, who, metric in found if "graph" in metric} == {"busiest of 4", "one device"}
+
+
 def test_decode_times_every_kind_of_cache(tmp_path):
     found = figures(
         tmp_path, "decode", "--shapes", "2x65536x4x2x64" if GPU else "2x256x4x2x64", "--seconds", "0.001"
