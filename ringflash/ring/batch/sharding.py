@@ -86,9 +86,7 @@ class BatchLayout(Layout):
     def take(self, column: Tensor, filler: int = 0) -> Tensor:
         """This rank's part of a packed column, as (1, shard, ...) on the ring's device."""
         padding = column.new_full((len(self.positions) - len(self._own), *column.shape[1:]), filler)
-        return torch.cat([column.index_select(0, self._own.to(column.device)), padding])[None].to(
-            self.ring.device
-        )
+        return torch.cat([column[self._own], padding])[None].to(self.ring.device)
 
     def restore(self, x: Tensor) -> Tensor:
         """Gather (1, shard, ...) into the batch's own (rows, tokens, ...), with zeros for its padding."""
